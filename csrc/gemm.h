@@ -1,0 +1,96 @@
+// The register-tiled product under every native kernel, for blocks that the caller keeps in cache.
+#pragma once
+
+#include "simd.h"
+
+namespace fastbdl {
+
+// 16 registers: 6 x 2 sums, 2 of B, 1 broadcast of A. 32 registers: 6 x 4 sums, 4 of B, 1 of A.
+inline constexpr int kTileRows = 6;
+inline constexpr int kTileVectors = kRegisters / 8;
+inline constexpr int kTileColumns = kTileVectors * kLanes;
+
+// A matrix that is read one value at a time, so any strides serve: swap them to transpose.
+struct Strided {
+  const float* data;
+  Index row_stride, column_stride;
+
+  FASTBDL_INLINE float operator()(Index i, Index j) const {
+    return data[i * row_stride + j * column_stride];
+  }
+  FASTBDL_INLINE Strided from(Index i, Index j) const {
+    return {data + i * row_stride + j * column_stride, row_stride, column_stride};
+  }
+  FASTBDL_INLINE Strided transposed() const { return {data, column_stride, row_stride}; }
+};
+
+struct Product {
+  FASTBDL_INLINE Floats operator()(Floats sum, Floats a, Floats b) const { return sum + a * b; }
+};
+
+// One tile: sums[r][v] = sum over k < depth of a(r, k) * (vector v of b's row k), in the order of k.
+// Ends with epilogue(row + r, column + v * kLanes, sums[r][v]).
+template <int Rows, int Vectors, class Epilogue, class Step = Product>
+FASTBDL_INLINE void gemm_tile(Index row, Index column, Index depth, Strided a, const float* b,
+                              Index b_stride, Epilogue&& epilogue, Step step = {}) {
+  Floats sums[Rows][Vectors] = {};
+#pragma GCC unroll 2
+  for (Index k = 0; k < depth; ++k, a.data += a.column_stride, b += b_stride) {
+    Floats right[Vectors];
+    unroll<Vectors>([&](auto v) FASTBDL_LAMBDA { right[v] = load(b + v * kLanes); });
+    unroll<Rows>([&](auto r) FASTBDL_LAMBDA {
+      const Floats left = splat(a(r, 0));
+      unroll<Vectors>([&](auto v) FASTBDL_LAMBDA { sums[r][v] = step(sums[r][v], left, right[v]); });
+    });
+  }
+  unroll<Rows>([&](auto r) FASTBDL_LAMBDA {
+    unroll<Vectors>([&](auto v) FASTBDL_LAMBDA { epilogue(row + r, column + v * kLanes, sums[r][v]); });
+  });
+}
+
+// The (rows, columns) product of a (rows, depth) and b (depth, columns), handed one vector at a time
+// to epilogue(row, column, vector). Rows of b must be readable up to a whole number of vectors.
+template <class Epilogue, class Step = Product>
+void gemm(Index rows, Index columns, Index depth, Strided a, const float* b, Index b_stride,
+          Epilogue epilogue, Step step = {}) {
+  for (Index j = 0; j < columns; j += kTileColumns) {
+    with_constant<kTileVectors>(ceil_div(columns - j, kLanes), [&](auto vectors) FASTBDL_LAMBDA {
+      for (Index i = 0; i < rows;) {
+        // A tile of one or two rows waits on FMA latency, so a remainder of 8 runs as 4 + 4.
+        const Index left = rows - i;
+        const auto run = [&]<int Rows>() FASTBDL_LAMBDA {
+          gemm_tile<Rows, vectors>(i, j, depth, a.from(i, 0), b + j, b_stride, epilogue, step);
+          i += Rows;
+        };
+        if (left >= kTileRows && left != 8) {
+          run.template operator()<kTileRows>();
+        } else if (left >= 4) {
+          run.template operator()<4>();
+        } else if (left >= 2) {
+          run.template operator()<2>();
+        } else {
+          run.template operator()<1>();
+        }
+      }
+    });
+  }
+}
+
+// to[j][i] = from[i][j] for a (rows, columns) block. Rows of `to` are zero-padded to whole vectors.
+inline void transpose_block(const float* from, Index from_stride, Index rows, Index columns,
+                            float* to, Index to_stride) {
+  for (Index i = 0; i < rows; i += kLanes) {
+    for (Index j = 0; j < columns; j += kLanes) {
+      Floats block[kLanes];
+      unroll<kLanes>([&](auto r) FASTBDL_LAMBDA {
+        block[r] = i + r < rows ? load(from + (i + r) * from_stride + j, columns - j) : Floats{};
+      });
+      transpose(block);
+      unroll<kLanes>([&](auto r) FASTBDL_LAMBDA {
+        if (j + r < columns) store(to + (j + r) * to_stride + i, block[r]);
+      });
+    }
+  }
+}
+
+}  // namespace fastbdl

@@ -1,0 +1,191 @@
+// Vector types and every operation that needs an intrinsic. No other file names an instruction set.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <utility>
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#endif
+
+#define FASTBDL_INLINE inline __attribute__((always_inline))
+#define FASTBDL_LAMBDA __attribute__((always_inline))
+
+namespace fastbdl {
+
+using Index = std::int64_t;
+
+#if defined(__AVX512F__) || defined(FASTBDL_WIDE)
+inline constexpr int kLanes = 16, kRegisters = 32;
+#elif defined(__AVX2__)
+inline constexpr int kLanes = 8, kRegisters = 16;
+#elif defined(__aarch64__)
+inline constexpr int kLanes = 4, kRegisters = 32;
+#else
+inline constexpr int kLanes = 4, kRegisters = 16;
+#endif
+
+// Comparisons give an Ints mask of 0 or -1, and `mask ? a : b` selects by lane.
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Ints = std::int32_t __attribute__((vector_size(4 * kLanes)));
+using Words = std::uint32_t __attribute__((vector_size(4 * kLanes)));
+
+constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
+
+// Calls body(0), ..., body(N - 1) with compile-time indices, which keeps arrays in registers.
+template <int N, class Body>
+FASTBDL_INLINE void unroll(Body&& body) {
+  [&]<int... I>(std::integer_sequence<int, I...>) FASTBDL_LAMBDA {
+    (body(std::integral_constant<int, I>{}), ...);
+  }(std::make_integer_sequence<int, N>{});
+}
+
+// Calls body with `count`, which is in [1, Max], as a compile-time constant.
+template <int Max, class Body>
+FASTBDL_INLINE void with_constant(Index count, Body&& body) {
+  if (Max == 1 || count >= Max) {
+    body(std::integral_constant<int, Max>{});
+  } else if constexpr (Max > 1) {
+    with_constant<Max - 1>(count, body);
+  }
+}
+
+FASTBDL_INLINE Floats splat(float value) { return value - Floats{}; }
+FASTBDL_INLINE Floats to_floats(Ints v) { return __builtin_convertvector(v, Floats); }
+FASTBDL_INLINE Floats abs(Floats v) { return Floats(Ints(v) & 0x7fffffff); }
+// Both return b if either side is NaN: pass the value that may be NaN second.
+FASTBDL_INLINE Floats min(Floats a, Floats b) { return a < b ? a : b; }
+FASTBDL_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
+
+FASTBDL_INLINE Ints lane_index() {
+  return []<int... I>(std::integer_sequence<int, I...>) {
+    return Ints{I...};
+  }(std::make_integer_sequence<int, kLanes>{});
+}
+
+FASTBDL_INLINE Floats load(const float* from) {
+  Floats v;
+  std::memcpy(&v, from, sizeof v);
+  return v;
+}
+
+FASTBDL_INLINE void store(float* to, Floats v) { std::memcpy(to, &v, sizeof v); }
+
+// The first min(count, kLanes) values, then zeros. Touches no memory past them. count >= 0.
+FASTBDL_INLINE Floats load(const float* from, Index count) {
+  if (count >= kLanes) return load(from);
+#if defined(__AVX512F__)
+  return _mm512_maskz_loadu_ps(__mmask16((1u << count) - 1), from);
+#elif defined(__AVX2__) && !defined(FASTBDL_WIDE)
+  return _mm256_maskload_ps(from, __m256i(lane_index() < int(count)));
+#else
+  float lanes[kLanes] = {};
+  for (Index i = 0; i < count; ++i) lanes[i] = from[i];
+  return load(lanes);
+#endif
+}
+
+FASTBDL_INLINE void store(float* to, Floats v, Index count) {
+  if (count >= kLanes) return store(to, v);
+#if defined(__AVX512F__)
+  _mm512_mask_storeu_ps(to, __mmask16((1u << count) - 1), v);
+#else
+  // AVX2's masked store is microcoded on AMD, and slower than these pieces.
+  float lanes[kLanes];
+  store(lanes, v);
+  int done = 0;
+  for (int piece = kLanes / 2; piece > 0; piece /= 2) {
+    if (count & piece) {
+      std::memcpy(to + done, lanes + done, piece * sizeof(float));
+      done += piece;
+    }
+  }
+#endif
+}
+
+FASTBDL_INLINE Floats sqrt(Floats v) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_sqrt_ps(0xffff, v);
+#elif defined(__AVX2__) && !defined(FASTBDL_WIDE)
+  return _mm256_sqrt_ps(v);
+#else
+  for (int i = 0; i < kLanes; ++i) v[i] = std::sqrt(v[i]);
+  return v;
+#endif
+}
+
+// Bit i is set where lane i of the mask is.
+FASTBDL_INLINE unsigned lane_bits(Ints mask) {
+#if defined(__AVX512F__)
+  return _mm512_movepi32_mask(__m512i(mask));
+#elif defined(__AVX2__) && !defined(FASTBDL_WIDE)
+  return _mm256_movemask_ps(__m256(mask));
+#else
+  unsigned bits = 0;
+  for (int i = 0; i < kLanes; ++i) bits |= (unsigned(mask[i]) >> 31) << i;
+  return bits;
+#endif
+}
+
+using DoubleWords = std::uint64_t __attribute__((vector_size(4 * kLanes)));
+
+// The 64-bit products of the low 32 bits of each 64-bit lane.
+FASTBDL_INLINE DoubleWords multiply_low_words(DoubleWords a, DoubleWords b) {
+#if defined(__AVX512F__)
+  return DoubleWords(_mm512_maskz_mul_epu32(0xff, __m512i(a), __m512i(b)));
+#elif defined(FASTBDL_WIDE) || !defined(__x86_64__)
+  return (a & 0xffffffffu) * (b & 0xffffffffu);
+#elif defined(__AVX2__)
+  return DoubleWords(_mm256_mul_epu32(__m256i(a), __m256i(b)));
+#else
+  return DoubleWords(_mm_mul_epu32(__m128i(a), __m128i(b)));
+#endif
+}
+
+// Views a and b as groups of Width lanes, and interleaves their even groups (Odd: their odd ones).
+template <int Width, bool Odd>
+FASTBDL_INLINE Floats interleave(Floats a, Floats b) {
+  return [&]<int... I>(std::integer_sequence<int, I...>) FASTBDL_LAMBDA {
+    return __builtin_shufflevector(a, b, ((I & Width ? kLanes + I - Width : I) + Odd * Width)...);
+  }(std::make_integer_sequence<int, kLanes>{});
+}
+
+// Transposes a kLanes x kLanes block in registers.
+template <int Width = kLanes / 2>
+FASTBDL_INLINE void transpose(Floats (&rows)[kLanes]) {
+  unroll<kLanes>([&](auto i) FASTBDL_LAMBDA {
+    if constexpr (!(i & Width)) {
+      const Floats a = rows[i], b = rows[i + Width];
+      rows[i] = interleave<Width, false>(a, b);
+      rows[i + Width] = interleave<Width, true>(a, b);
+    }
+  });
+  if constexpr (Width > 1) transpose<Width / 2>(rows);
+}
+
+template <int Width = kLanes / 2>
+FASTBDL_INLINE float sum_lanes(Floats v) {
+  v = interleave<Width, false>(v, v) + interleave<Width, true>(v, v);
+  if constexpr (Width > 1) return sum_lanes<Width / 2>(v);
+  return v[0];
+}
+
+// Treats denormals as zero on this thread while it lives: they cost up to 100 cycles an operation.
+class FlushDenormals {
+ public:
+#if defined(__x86_64__)
+  FlushDenormals() : saved_(_mm_getcsr()) { _mm_setcsr(saved_ | 0x8040); }
+  ~FlushDenormals() { _mm_setcsr(saved_); }
+
+ private:
+  unsigned saved_;
+#else
+  FlushDenormals() {}  // ARM cores take denormals at full speed.
+#endif
+};
+
+}  // namespace fastbdl

@@ -1,0 +1,1 @@
+"""Triton kernels for CUDA float32, which also run on the CPU in Triton's interpreter."""
