@@ -2,5 +2,6 @@
 
 from fastbdl import ops
 from fastbdl.backends import use_backend
+from fastbdl.models.particles import Particles
 
-__all__ = ["ops", "use_backend"]
+__all__ = ["Particles", "ops", "use_backend"]

@@ -1,0 +1,122 @@
+"""Each particle's loss on one batch and its gradient, by the route that the model takes."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastbdl.backends import mlp
+from fastbdl.models import fused, losses
+from fastbdl.models.data import move
+from fastbdl.models.flat import FlatModel
+from fastbdl.models.layout import Inputs
+from fastbdl.models.losses import Loss, LossFn
+from fastbdl.models.routes import Plan
+from fastbdl.models.seeds import seeded
+from fastbdl.models.tracing import tensors_in
+from fastbdl.ops.checks import working
+
+# The outputs that the fused route holds at a time for a loss without a kernel.
+_OUTPUT_VALUES = 2**22
+_MOST_LOSSES = 16
+
+
+class Gradients:
+    """Computes `loss_and_grad` for one model, and remembers what it learnt about each loss."""
+
+    def __init__(self, model: FlatModel) -> None:
+        self._model = model
+        self._losses: dict[Any, tuple[Loss, Plan]] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_losses": {}}
+
+    def __call__(
+        self, flat: Tensor, loss_fn: LossFn, x: Any, y: Any, *, check: bool = True
+    ) -> tuple[Tensor, Tensor]:
+        """Losses (n,) and gradients shaped as `flat`, which may have columns past the model's d.
+
+        With `check=False` the caller vouches for the target's values, and no value is read.
+        """
+        inputs = self._model.bind(flat, (x,), {})
+        plan = self._model.plan_bound(flat, inputs)
+        y = move(y, flat)
+        loss = self._fit_loss(flat, loss_fn, plan, inputs, y)
+        if check:
+            loss.check(y)
+        y = loss.clean(y)
+        if plan.chain is not None and (result := _on_kernel(flat, plan, loss, inputs[0][0], y)):
+            return result
+        with torch.inference_mode(False), torch.enable_grad():
+            route = self._unfused if plan.chain is None else _fused
+            return route(flat.detach(), plan, loss, inputs, y)
+
+    def _fit_loss(self, flat: Tensor, loss_fn: LossFn, plan: Plan, inputs: Inputs, y: Any) -> Loss:
+        if loss := losses.stock_loss(loss_fn, plan.output, y):
+            return loss
+        key = (id(loss_fn), id(plan), *((t.shape, t.dtype) for t in tensors_in(y)))
+        if key not in self._losses:
+            if len(self._losses) >= _MOST_LOSSES:
+                del self._losses[next(iter(self._losses))]
+            with torch.inference_mode(False), torch.enable_grad():
+                with seeded(0, flat.device), torch.no_grad():
+                    args, kwargs = losses.copies(inputs)
+                    output = self._model.module(flat[0])(*args, **kwargs)
+                # Holding the function and the plan keeps their ids from being reused.
+                self._losses[key] = losses.custom_loss(loss_fn, output, y), plan
+        return self._losses[key][0]
+
+    def _unfused(
+        self, flat: Tensor, plan: Plan, loss: Loss, inputs: Inputs, y: Any
+    ) -> tuple[Tensor, Tensor]:
+        model, layout = self._model, self._model.layout
+        values, grad = flat.new_empty(len(flat)), torch.empty_like(flat)
+        grad[:, layout.size :] = 0
+        weights, slots = layout.split(flat.data), layout.split(grad)
+        for start in range(0, len(flat), plan.chunk):
+            index = start if plan.chunk == 1 else slice(start, start + plan.chunk)
+            leaves = [weight[index].requires_grad_() for weight in weights]
+            if plan.chunk == 1:
+                total = value = loss.one(model.run_one(plan, start, leaves, inputs), y)
+            else:
+                value = loss.each(model.run_chunk(plan, start, leaves, inputs), y)
+                total = value.sum()
+            values[index] = value.detach()
+            parts = torch.autograd.grad(total, leaves, materialize_grads=True)
+            for slot, part in zip(slots, parts, strict=True):
+                slot[index] = part.to_dense() if part.is_sparse else part
+        return values, grad
+
+
+def _on_kernel(
+    flat: Tensor, plan: Plan, loss: Loss, x: Tensor, y: Tensor
+) -> tuple[Tensor, Tensor] | None:
+    """The result from one kernel, if there is one for this loss."""
+    chain, kernel = plan.chain, loss.kernel
+    assert chain is not None
+    if kernel is None or (kernel == losses.NEGATIVE_LOG and not chain.log_softmax):
+        return None
+    weights, rows = fused.operands(flat, x, chain)
+    shape = (rows.shape[0], chain.outputs)
+    if kernel == losses.SQUARED_ERROR:
+        target = working(y if y.shape == shape else y.reshape(shape)).contiguous()
+        values, grad = mlp.mlp_squared_error(weights, rows, chain, target)
+    elif plan.output.shape == shape:
+        values, grad = mlp.mlp_cross_entropy(weights, rows, chain, y.contiguous())
+    else:
+        return None
+    if grad.dtype != flat.dtype:
+        return values.to(flat.dtype), grad.to(flat.dtype)
+    return values, grad
+
+
+def _fused(flat: Tensor, plan: Plan, loss: Loss, inputs: Inputs, y: Any) -> tuple[Tensor, Tensor]:
+    """The fused forward and backward passes, with autograd through the loss between them."""
+    assert plan.chain is not None
+    x, values, grads = inputs[0][0].detach(), [], []
+    for part in flat.split(max(1, _OUTPUT_VALUES // plan.output.numel())):
+        leaf = part.detach().requires_grad_()
+        value = loss.each(fused.forward(leaf, x, plan.chain, plan.output.shape), y)
+        values.append(value.detach())
+        grads += torch.autograd.grad(value.sum(), leaf)
+    return torch.cat(values), grads[0] if len(grads) == 1 else torch.cat(grads)
