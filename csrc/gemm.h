@@ -28,8 +28,8 @@ struct Product {
   FASTBDL_INLINE Floats operator()(Floats sum, Floats a, Floats b) const { return sum + a * b; }
 };
 
-// One tile: sums[r][v] = sum over k < depth of a(r, k) * (vector v of b's row k), in the order of k.
-// Ends with epilogue(row + r, column + v * kLanes, sums[r][v]).
+// One tile: sums[r][v] = sum over k < depth of a(r, k) * (vector v of b's row k), in the order of
+// k. Ends with epilogue(row + r, column + v * kLanes, sums[r][v]).
 template <int Rows, int Vectors, class Epilogue, class Step = Product>
 FASTBDL_INLINE void gemm_tile(Index row, Index column, Index depth, Strided a, const float* b,
                               Index b_stride, Epilogue&& epilogue, Step step = {}) {
@@ -40,38 +40,49 @@ FASTBDL_INLINE void gemm_tile(Index row, Index column, Index depth, Strided a, c
     unroll<Vectors>([&](auto v) FASTBDL_LAMBDA { right[v] = load(b + v * kLanes); });
     unroll<Rows>([&](auto r) FASTBDL_LAMBDA {
       const Floats left = splat(a(r, 0));
-      unroll<Vectors>([&](auto v) FASTBDL_LAMBDA { sums[r][v] = step(sums[r][v], left, right[v]); });
+      unroll<Vectors>([&](auto v)
+                          FASTBDL_LAMBDA { sums[r][v] = step(sums[r][v], left, right[v]); });
     });
   }
   unroll<Rows>([&](auto r) FASTBDL_LAMBDA {
-    unroll<Vectors>([&](auto v) FASTBDL_LAMBDA { epilogue(row + r, column + v * kLanes, sums[r][v]); });
+    unroll<Vectors>([&](auto v)
+                        FASTBDL_LAMBDA { epilogue(row + r, column + v * kLanes, sums[r][v]); });
   });
 }
 
-// The (rows, columns) product of a (rows, depth) and b (depth, columns), handed one vector at a time
-// to epilogue(row, column, vector). Rows of b must be readable up to a whole number of vectors.
+// Covers `rows` with tiles, and calls body(first row, height) with each height as a constant.
+template <class Body>
+FASTBDL_INLINE void for_row_tiles(Index rows, Body&& body) {
+  for (Index i = 0; i < rows;) {
+    const auto run = [&]<int Rows>() FASTBDL_LAMBDA {
+      body(i, std::integral_constant<int, Rows>{});
+      i += Rows;
+    };
+    // A tile of one or two rows waits on FMA latency, so a remainder of 8 runs as 4 + 4.
+    const Index left = rows - i;
+    if (left >= kTileRows && left != 8) {
+      run.template operator()<kTileRows>();
+    } else if (left >= 4) {
+      run.template operator()<4>();
+    } else if (left >= 2) {
+      run.template operator()<2>();
+    } else {
+      run.template operator()<1>();
+    }
+  }
+}
+
+// The (rows, columns) product of a (rows, depth) and b (depth, columns), handed one vector at a
+// time to epilogue(row, column, vector). Rows of b must be readable up to a whole number of
+// vectors.
 template <class Epilogue, class Step = Product>
 void gemm(Index rows, Index columns, Index depth, Strided a, const float* b, Index b_stride,
           Epilogue epilogue, Step step = {}) {
   for (Index j = 0; j < columns; j += kTileColumns) {
     with_constant<kTileVectors>(ceil_div(columns - j, kLanes), [&](auto vectors) FASTBDL_LAMBDA {
-      for (Index i = 0; i < rows;) {
-        // A tile of one or two rows waits on FMA latency, so a remainder of 8 runs as 4 + 4.
-        const Index left = rows - i;
-        const auto run = [&]<int Rows>() FASTBDL_LAMBDA {
-          gemm_tile<Rows, vectors>(i, j, depth, a.from(i, 0), b + j, b_stride, epilogue, step);
-          i += Rows;
-        };
-        if (left >= kTileRows && left != 8) {
-          run.template operator()<kTileRows>();
-        } else if (left >= 4) {
-          run.template operator()<4>();
-        } else if (left >= 2) {
-          run.template operator()<2>();
-        } else {
-          run.template operator()<1>();
-        }
-      }
+      for_row_tiles(rows, [&](Index i, auto height) FASTBDL_LAMBDA {
+        gemm_tile<height, vectors>(i, j, depth, a.from(i, 0), b + j, b_stride, epilogue, step);
+      });
     });
   }
 }

@@ -30,13 +30,14 @@ inline void require(bool condition, const char* message) {
 
 void run_tasks(Index tasks, int threads, void (*run)(const void*, Index), const void* body);
 
-// Runs body(0), ..., body(tasks - 1) on up to `threads` threads, with denormals flushed. Call it with
-// the GIL released. Any thread may get any task, so a result that is to repeat bit for bit must
-// depend on the task alone. Ctrl-C is noticed between tasks: keep each under about 0.1 s.
+// Runs body(0), ..., body(tasks - 1) on up to `threads` threads, with denormals flushed. Call it
+// with the GIL released. Any thread may get any task, so a result that is to repeat bit for bit
+// must depend on the task alone. Ctrl-C is noticed between tasks: keep each under about 0.1 s.
 template <class Body>
 void parallel_for(Index tasks, int threads, const Body& body) {
-  run_tasks(tasks, threads, [](const void* f, Index task) { (*static_cast<const Body*>(f))(task); },
-            &body);
+  run_tasks(
+      tasks, threads, [](const void* f, Index task) { (*static_cast<const Body*>(f))(task); },
+      &body);
 }
 
 struct Allocation {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
@@ -128,6 +129,27 @@ FASTBDL_INLINE unsigned lane_bits(Ints mask) {
   unsigned bits = 0;
   for (int i = 0; i < kLanes; ++i) bits |= (unsigned(mask[i]) >> 31) << i;
   return bits;
+#endif
+}
+
+// Writes the lanes that `bits` marks to the front of `to`, and anything to the rest of a vector.
+FASTBDL_INLINE void store_marked(float* to, Floats v, unsigned bits) {
+#if defined(__AVX512F__)
+  store(to, _mm512_maskz_compress_ps(__mmask16(bits), v));
+#elif defined(__AVX2__) && !defined(FASTBDL_WIDE)
+  // For each mask, the indices of its lanes, one a byte.
+  static constexpr auto kOrders = [] {
+    std::array<std::uint64_t, 256> orders{};
+    for (unsigned mask = 0; mask < 256; ++mask) {
+      for (int lane = 7; lane >= 0; --lane) {
+        if (mask >> lane & 1) orders[mask] = orders[mask] << 8 | lane;
+      }
+    }
+    return orders;
+  }();
+  store(to, _mm256_permutevar8x32_ps(v, _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(kOrders[bits]))));
+#else
+  for (; bits; bits &= bits - 1) *to++ = v[__builtin_ctz(bits)];
 #endif
 }
 

@@ -23,7 +23,8 @@ FASTBDL_INLINE Floats exp2(Floats x) {
   const Floats shifted = x + shift;
   const Floats fraction = x - (shifted - shift);
   return polynomial(fraction, 1.0f, 0.693146978f, 0.240222421f, 0.0555073374f, 0.00967151281f,
-                    0.00132647272f) * Floats(Words(shifted) << 23);
+                    0.00132647272f) *
+         Floats(Words(shifted) << 23);
 }
 
 inline constexpr float kLog2E = 1.44269504089f;

@@ -2,8 +2,10 @@
 
 import math
 import numbers
+from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -54,6 +56,35 @@ def check_positive(name: str, value: Any) -> float:
     return float(value)
 
 
+def _addresses(tensor: Tensor) -> np.ndarray:
+    """An array at the tensor's addresses, on whatever device: for geometry, never to be read."""
+    size = tensor.element_size()
+    interface = {
+        "data": (tensor.data_ptr(), True),
+        "shape": tuple(tensor.shape),
+        "strides": tuple(step * size for step in tensor.stride()),
+        "typestr": f"|V{size}",
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+
+def check_apart(name: str, value: Tensor, other_name: str, other: Tensor) -> None:
+    """Require that two real tensors share no element. They may interleave in one buffer."""
+    if value.is_contiguous() and other.is_contiguous():
+        overlap = -other.nbytes < other.data_ptr() - value.data_ptr() < value.nbytes
+    else:
+        overlap = np.shares_memory(_addresses(value), _addresses(other))
+    if overlap:
+        raise ValueError(f"{name} must not share memory with {other_name}, but it overlaps it")
+
+
 def working(tensor: Tensor) -> Tensor:
     """The tensor in the type that kernels compute in: half precision becomes float32."""
     return tensor if tensor.dtype in (torch.float32, torch.float64) else tensor.float()
+
+
+def in_dtype_of(result: Tensor, first: Tensor, second: Tensor | None = None) -> Tensor:
+    """A working result in its inputs' own type. Where autocast mixed two, it stays float32."""
+    if result.dtype == first.dtype or (second is not None and second.dtype != first.dtype):
+        return result
+    return result.to(first.dtype)

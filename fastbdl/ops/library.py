@@ -11,20 +11,77 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _LIBRARY = torch.library.Library("fastbdl", "DEF")
+_ORDINARY = (Tensor, torch.nn.Parameter)
 
 
 def _loop_over_batch(op: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:
-    def rule(info: Any, in_dims: tuple[int | None, ...], *args: Any) -> tuple[Tensor, int]:
-        def call(function: Callable[..., Tensor], pick: Callable[[Tensor, int], Tensor]) -> Tensor:
-            pairs = zip(args, in_dims, strict=True)
-            return function(*(arg if dim is None else pick(arg, dim) for arg, dim in pairs))
-
-        if info.batch_size == 0:
-            return call(fake, torch.sum).unsqueeze(0)[:0], 0
-        results = [call(op, lambda t, dim, i=i: t.select(dim, i)) for i in range(info.batch_size)]  # type: ignore[misc]
-        return torch.stack(results), 0
+    def rule(info: Any, in_dims: tuple[int | None, ...], *args: Any) -> tuple[Any, Any]:
+        size = info.batch_size
+        pairs = list(zip(args, in_dims, strict=True))
+        if size == 0:  # No entry to run, so the shapes come from the fake.
+            results = [fake(*(a if dim is None else a.sum(dim) for a, dim in pairs))]
+        else:
+            results = [
+                op(*(a if dim is None else a.select(dim, i) for a, dim in pairs))
+                for i in range(size)
+            ]
+        if isinstance(results[0], Tensor):
+            return torch.stack(results)[:size], 0
+        stacks = tuple(torch.stack(parts)[:size] for parts in zip(*results, strict=True))
+        return stacks, (0,) * len(stacks)
 
     return rule
+
+
+def derivative_of(formula: Callable[..., Tensor]) -> dict[str, Any]:
+    """`define`'s `setup_context` and `backward`, from the op's formula in differentiable calls."""
+
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.save_for_backward(*(arg if isinstance(arg, Tensor) else None for arg in inputs))
+        ctx.constants = [None if isinstance(arg, Tensor) else arg for arg in inputs]
+
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        args = [
+            c if t is None else t for t, c in zip(ctx.saved_tensors, ctx.constants, strict=True)
+        ]
+        wanted = {i: args[i] for i, needed in enumerate(ctx.needs_input_grad) if needed}
+
+        def evaluate(varied: dict[int, Tensor]) -> Tensor:
+            return formula(*(varied.get(i, arg) for i, arg in enumerate(args))).to(grad.dtype)
+
+        (grads,) = torch.func.vjp(evaluate, wanted)[1](grad)
+        return tuple(grads.get(i) for i in range(len(args)))
+
+    return {"setup_context": setup_context, "backward": backward}
+
+
+def is_real(*args: Any) -> bool:
+    """Whether the tensors among these hold memory of their own: not traced, batched or fake."""
+    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+        return False
+    for arg in args:
+        if isinstance(arg, Tensor) and (
+            type(arg) not in _ORDINARY or arg.is_meta or not torch._C._has_storage(arg)
+        ):
+            return False
+    return True
+
+
+def is_plain(*args: Any) -> bool:
+    """Whether the tensors among these are real, and nothing records what is done with them."""
+    if (
+        not is_real(*args)
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._get_tracing_state()
+        or torch._C._autograd._profiler_enabled()
+        or forward_ad._current_level >= 0
+    ):
+        return False
+    recording = torch.is_grad_enabled()
+    for arg in args:
+        if isinstance(arg, Tensor) and ((recording and arg.requires_grad) or arg.is_neg()):
+            return False
+    return True
 
 
 def define(
@@ -35,7 +92,7 @@ def define(
 ) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """Register the decorated function as `torch.ops.fastbdl.<its name>`, and return its caller.
 
-    The function takes positional arguments only, changes none of them and returns one new tensor.
+    The function takes positional arguments only, changes none of them and returns new tensors.
     `setup_context` and `backward` are those of `torch.autograd.Function`. An op that is given
     neither must be called on detached tensors.
     """
@@ -47,9 +104,8 @@ def define(
         op = getattr(torch.ops.fastbdl, name).default
         torch.library.register_fake(op, fake, lib=_LIBRARY)
         torch.library.register_vmap(op, _loop_over_batch(op, fake), lib=_LIBRARY)
-        if backward is None:
-            return op
-        torch.library.register_autograd(op, backward, setup_context=setup_context, lib=_LIBRARY)
+        if backward is not None:
+            torch.library.register_autograd(op, backward, setup_context=setup_context, lib=_LIBRARY)
 
         # torch.func cannot use what register_autograd installs, and forward-mode differentiation
         # would silently skip it. A Function serves the first and makes the second raise.
@@ -62,7 +118,11 @@ def define(
         )
 
         def call(*args: Any) -> Any:
-            if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+            if is_plain(*args):  # The dispatcher would add nothing but several microseconds.
+                return compute(*args)
+            if backward is not None and (
+                torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+            ):
                 return function.apply(*args)
             return op(*args)
 

@@ -1,0 +1,102 @@
+// out[i][j] = D or exp(-D / (2 l^2)), for D = |x[i] - y[j]|^2.
+#include "kernel.h"
+#include "tiles.h"
+
+namespace fastbdl {
+namespace {
+
+// Few tiles of many columns are split along the columns too, so that every thread has work. The
+// number depends on the shape alone, as the result's bits depend on it.
+Index column_splits(Index tiles, Index rows, Index others, Index columns) {
+  const Index work = rows * others * columns;
+  if (tiles >= 32 || columns < 256 || work < 1 << 18) return 1;
+  const Index most = std::min({128 / tiles, columns / (4 * std::max(rows, others)), work >> 18});
+  return round_up(std::clamp<Index>(columns / 1024, 1, std::max<Index>(most, 1)), 2);
+}
+
+void copy_rows(Input from, Output to) {
+  for (Index i = 0; i < to.rows; ++i) std::copy_n(from[i], to.columns, to[i]);
+}
+
+void pair_matrix(Array<const float, 2> x_array, std::optional<Array<const float, 2>> y_array,
+                 std::optional<double> lengthscale, Array<float, 2> out_array, int threads) {
+  const bool symmetric = !y_array;
+  const Input x = view(x_array), y = symmetric ? x : view(*y_array, y_array->shape(0), x.columns);
+  const Output out = view(out_array, x.rows, y.rows);
+  const nb::gil_scoped_release release;
+  prefer_huge_pages(out.data, out_array.nbytes());
+  threads = threads_for(double(x.rows) * std::max<Index>(y.rows, 8) * (x.columns + 8) / 2, threads);
+
+  const Partition x_blocks(x.rows, kBlock), y_blocks(y.rows, kBlock);
+  const Index tiles = symmetric ? upper_tiles(x_blocks) : x_blocks.count * y_blocks.count;
+  const auto ranges = [&](Index tile) {
+    // Neighbouring tasks lie in different rows, so that threads fault in different pages.
+    if (symmetric) return upper_tile(x_blocks, tile);
+    return std::pair(x_blocks[tile % x_blocks.count], y_blocks[tile / x_blocks.count]);
+  };
+  const auto compute = [&](Index tile, Range columns, Output to) {
+    const auto [rows, others] = ranges(tile);
+    distance_tile(x.rows_in(rows).columns_in(columns), y.rows_in(others).columns_in(columns),
+                  symmetric && rows == others, to);
+  };
+  const auto finish = [&](Index tile, Output values) {
+    const auto [rows, others] = ranges(tile);
+    const bool diagonal = symmetric && rows == others;
+    values.rows = rows.size;
+    if (lengthscale) {
+      const Kernel kernel(*lengthscale, false);
+      for (Index i = 0; i < rows.size; ++i) {
+        for (Index j = diagonal ? i / kLanes * kLanes : 0; j < others.size; j += kLanes) {
+          store(values[i] + j, kernel.rbf_of(load(values[i] + j)));
+        }
+      }
+    }
+    if (diagonal) mirror(values);
+    copy_rows(values, out.rows_in(rows).columns_in(others));
+    if (!symmetric || diagonal) return;
+    const Buffer strip(16, rows.size);
+    for (Index j = 0; j < others.size; j += 16) {
+      const Range part{others.begin + j, std::min<Index>(16, others.size - j)};
+      transpose_block(values.data + j, values.stride, rows.size, part.size, strip.data,
+                      strip.stride);
+      copy_rows(strip, out.rows_in(part).columns_in(rows));
+    }
+  };
+
+  const Index height = x_blocks[0].size, width = y_blocks[0].size;
+  const Index wanted = column_splits(tiles, height, std::max<Index>(width, 8), x.columns);
+  if (wanted == 1) {
+    return parallel_for(tiles, threads, [&](Index tile) {
+      const Buffer values(height, width);
+      compute(tile, {0, x.columns}, values);
+      finish(tile, values);
+    });
+  }
+  const Partition splits(x.columns, ceil_div(x.columns, wanted));
+  const Buffer shares(tiles * splits.count * height, width);
+  const auto share = [&](Index task) { return shares.rows_in({task * height, height}); };
+  parallel_for(tiles * splits.count, threads, [&](Index task) {
+    compute(task / splits.count, splits[task % splits.count], share(task));
+  });
+  parallel_for(tiles, threads, [&](Index tile) {
+    const auto [rows, others] = ranges(tile);
+    const Output total = share(tile * splits.count);
+    for (Index i = 0; i < rows.size; ++i) {
+      const Index first = symmetric && rows == others ? i / kLanes * kLanes : 0;
+      for (Index j = first; j < others.size; j += kLanes) {
+        Floats sum{};
+        for (Index s = 0; s < splits.count; ++s) sum += load(total[s * height + i] + j);
+        store(total[i] + j, finite_or_nan(sum));
+      }
+    }
+    finish(tile, total);
+  });
+}
+
+const Bindings bindings([](nb::module_& module) {
+  module.def("pair_matrix", pair_matrix, nb::arg(), nb::arg().none(), nb::arg().none(),
+             nb::arg().noconvert(), nb::arg());
+});
+
+}  // namespace
+}  // namespace fastbdl

@@ -1,0 +1,133 @@
+"""The SVGD direction and the kernel Stein discrepancy, which never store a large n x n matrix."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastbdl.backends import pairwise
+from fastbdl.backends.reference.pairwise import kernel_and_slope, stein_trace, wide_dtype
+from fastbdl.ops.checks import check_apart, in_dtype_of, working
+from fastbdl.ops.library import define, derivative_of, is_plain, is_real
+from fastbdl.ops.matrices import pair_gradient, pair_matrix
+from fastbdl.ops.particles import (
+    Lengthscale,
+    as_lengthscale,
+    check_kernel,
+    check_like_particles,
+    check_particles,
+    checked,
+    median_lengthscale,
+    median_rule,
+    stored_distances,
+)
+
+
+def _operands(
+    x: Any, score: Any, lengthscale: Any, kernel: Any
+) -> tuple[Tensor, Tensor, Tensor | None, str]:
+    check_particles(x)
+    check_like_particles("score", score, x)
+    check_kernel(kernel)
+    particles = working(x)
+    return particles, working(score), as_lengthscale(lengthscale, particles), kernel
+
+
+def _primitive_arguments(
+    x: Tensor, score: Tensor, lengthscale: Tensor | None, kernel: str
+) -> tuple[Tensor, Tensor, Tensor, str, Tensor | None]:
+    x = x.contiguous()
+    distances = stored_distances(x)
+    lengthscale = median_rule(x, distances) if lengthscale is None else checked(lengthscale)
+    return x, score.contiguous(), lengthscale, kernel, distances
+
+
+def _terms(
+    x: Tensor, score: Tensor, lengthscale: Tensor | None, kernel: str
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Attraction, repulsion and the Stein kernel's trace, from stored matrices, for derivatives."""
+    distances = pair_matrix(x, None, None)
+    wide = distances.to(wide_dtype(x))
+    scale = median_lengthscale(x) if lengthscale is None else lengthscale
+    k, slope = kernel_and_slope(wide, scale, kernel)
+    repulsion = pair_gradient(x, None, None, distances.detach(), (slope / 4).to(x.dtype))
+    return k @ score.to(k.dtype), repulsion, stein_trace(wide, k, slope, x.shape[1], kernel)
+
+
+def _direction_formula(x: Tensor, *rest: Any) -> Tensor:
+    attraction, repulsion, _ = _terms(x, *rest)
+    return (attraction + repulsion) / x.shape[0]
+
+
+def _discrepancy_formula(x: Tensor, score: Tensor, *rest: Any) -> Tensor:
+    attraction, repulsion, trace = _terms(x, score, *rest)
+    return (((attraction + 2 * repulsion) * score).sum() + trace.sum()).sqrt() / x.shape[0]
+
+
+@define(fake=lambda x, *_: x.new_empty(x.shape), **derivative_of(_direction_formula))
+def _svgd_direction(x: Tensor, score: Tensor, lengthscale: Tensor | None, kernel: str) -> Tensor:
+    arguments = _primitive_arguments(x, score, lengthscale, kernel)
+    out = torch.empty_like(arguments[0])
+    pairwise.direction(*arguments, out)
+    return out
+
+
+@define(fake=lambda x, *_: x.new_empty(()), **derivative_of(_discrepancy_formula))
+def _kernel_stein_discrepancy(
+    x: Tensor, score: Tensor, lengthscale: Tensor | None, kernel: str
+) -> Tensor:
+    total = pairwise.stein_sum(*_primitive_arguments(x, score, lengthscale, kernel))
+    return total.clamp_min_(0).sqrt_().div_(x.shape[0]).to(x.dtype)
+
+
+def svgd_direction(
+    x: Tensor,
+    score: Tensor,
+    *,
+    lengthscale: Lengthscale = "median",
+    kernel: str = "rbf",
+    out: Tensor | None = None,
+) -> Tensor:
+    """The direction in which SVGD moves each particle (Liu & Wang 2016), (n, d).
+
+        direction[i] = sum_j (k(x[j], x[i]) score[j] + grad_x[j] k(x[j], x[i])) / n
+
+    x is (n, d), and `score` is the gradient of log p at each row. With D the squared distance, the
+    kernel "rbf" is exp(-D / (2 l^2)) and "imq" is (1 + D / l^2)^(-1/2). `out` receives the result
+    and must not overlap an input.
+
+    >>> x = torch.tensor([[0.0], [1.0]])
+    >>> svgd_direction(x, torch.zeros_like(x), lengthscale=1.0)
+    tensor([[-0.3033],
+            [ 0.3033]])
+    """
+    operands = _operands(x, score, lengthscale, kernel)
+    if out is None:
+        return in_dtype_of(_svgd_direction(*operands), x, score)
+    check_like_particles("out", out, x)
+    if is_real(x, score, out):
+        check_apart("out", out, "x", x)
+        check_apart("out", out, "score", score)
+    if is_plain(*operands, out) and out.is_contiguous() and out.dtype == operands[0].dtype:
+        pairwise.direction(*_primitive_arguments(*operands), out)
+        torch.autograd.graph.increment_version(out)
+        return out
+    return out.copy_(_svgd_direction(*operands))
+
+
+def kernel_stein_discrepancy(
+    x: Tensor, score: Tensor, *, lengthscale: Lengthscale = "median", kernel: str = "imq"
+) -> Tensor:
+    """How far the particles are from p: the root of the V-statistic sum_ij u[i, j] / n^2, 0-d.
+
+        u = k score[i].score[j] + score[i].grad_j k + score[j].grad_i k + trace(grad_i grad_j k)
+
+    The arguments are those of `svgd_direction`. The default kernel is the one that detects
+    non-convergence in many dimensions (Gorham & Mackey 2017).
+
+    >>> x = torch.tensor([[3.0, 0.0]])
+    >>> kernel_stein_discrepancy(x, -x, lengthscale=1.0) ** 2   # |score|^2 + d / l^2
+    tensor(11.)
+    """
+    operands = _operands(x, score, lengthscale, kernel)
+    return in_dtype_of(_kernel_stein_discrepancy(*operands), x, score)
