@@ -1,184 +1,165 @@
 // Classification errors of a chain with Gaussian weights (see backends/reference/errors.py).
+//
+// Activations are in panels, each (units, kPanel): a product streams through one in order, however
+// many rows the block has.
 #include <atomic>
-#include <limits>
 
-#include "panels.h"
+#include "classify.h"
 #include "philox.h"
 
 namespace fastbdl {
 namespace {
 
-// The weights that are drawn, or reused by every panel, at one time: part of the second-level cache.
-constexpr Index kSlabValues = 40 << 10;
+constexpr Index kPanel = kTileColumns;
+// The weights that are drawn, or reused by every panel, at one time: a part of L2.
+constexpr Index kSlabValues = 32 << 10;
 // A task should outlast the cost of handing it out, and not delay Ctrl-C. In multiply-adds.
 constexpr Index kLeastWork = 1 << 21, kMostWork = Index(1) << 31;
 
-Index slab_units(const Layer& layer) {
-  const Index most = std::max<Index>(kSlabValues / layer.inputs / kTileRows, 4) * kTileRows;
-  return std::min(layer.outputs, round_up(ceil_div(layer.outputs, ceil_div(layer.outputs, most)), kTileRows));
+// Where the vector that starts at `row` of `unit` lies in panels of `units` units.
+FASTBDL_INLINE Index panel_offset(Index units, Index unit, std::size_t row) {
+  return (row / kPanel * units + unit) * kPanel + row % kPanel;
 }
 
-struct Problem {
-  std::vector<Layer> layers;
-  const float *mean, *std, *x;
-  const Index* labels;
-  Index rows, inputs, width, weights = 0, units = 0;
+Index slab_units(const Layer& layer) {
+  const Index most = std::max<Index>(kSlabValues / layer.inputs, 4 * kTileRows);
+  const Index even = ceil_div(layer.outputs, ceil_div(layer.outputs, most));
+  return std::min(layer.outputs, round_up(even, kTileRows));
+}
 
-  Problem(Array<const float, 1>& mean, Array<const float, 1>& std, Array<const float, 2>& x,
-          Array<const Index, 1>& labels, Array<const double, 2>& table)
-      : layers(read_layers(table, mean.size())), mean(mean.data()), std(std.data()), x(x.data()),
-        labels(labels.data()), rows(x.shape(0)), inputs(x.shape(1)), width(widest(layers)) {
-    require(std.size() == mean.size() && rows > 0 && Index(labels.size()) == rows &&
-                inputs == layers[0].inputs,
-            "mean, std, x and labels do not fit the chain");
-    for (const Layer& layer : layers) weights += layer.inputs * layer.outputs, units += layer.outputs;
-  }
+// `count` of the layer's units from `first` on, as a layer.
+Layer slab_of(Layer layer, Index first, Index count) {
+  layer.weight += first * layer.inputs;
+  if (layer.bias >= 0) layer.bias += first;
+  layer.outputs = std::min(count, layer.outputs - first);
+  return layer;
+}
 
-  // The wrong rows among `count` from `first` on, given the block of their logits.
-  Index mistakes(const float* logits, Index first, Index count) const {
-    const Index classes = layers.back().outputs;
-    Index right = 0;
-    for (Index row = 0; row < count; row += kLanes) {
-      const float* z = logits + panel_offset(classes, 0, row);
-      Ints label = Ints{} - 1;
-      if (row + kLanes <= count) {
-        for (int i = 0; i < kLanes; ++i) label[i] = labels[first + row + i];
-      } else {
-        for (int i = 0; i < count - row; ++i) label[i] = labels[first + row + i];
-      }
-      Floats own{};
-      Ints wins = label >= 0;
-      if (classes == 1) {
-        own = label == 1 ? load(z) : -load(z);
-        wins &= own > 0;
-      } else {
-        for (int c = 0; c < classes; ++c) own = label == c ? load(z + c * kPanel) : own;
-        for (int c = 0; c < classes; ++c) wins &= (own > load(z + c * kPanel)) | (label == c);
-      }
-      right += __builtin_popcount(lane_bits(wins & (own < std::numeric_limits<float>::infinity())));
-    }
-    return count - right;
+// Applies a slab to every panel of h. `to` is its first unit in panels of `units` units.
+void apply(const Layer& slab, const float* flat, const float* h, Index rows, Index units, float* to) {
+  for (Index row = 0; row < rows; row += kPanel) {
+    float* const z = to + row * units;
+    forward_product(slab, flat, {h + row * slab.inputs, kPanel}, {kPanel, kPanel}, z);
+    if (slab.activation != Activation::kRelu) activate_block(slab, z, slab.outputs * kPanel);
   }
-};
+}
 
-// Runs draw k on a block of rows, drawing a slab of weights at a time, and returns the logits.
-const float* run_draw(const Problem& problem, const Noise& noise, Index k, const float* from,
-                      Index rows, float* to, float* spare) {
-  for (const Layer& layer : problem.layers) {
-    const Index slab = slab_units(layer);
-    const Scratch<float> drawn(slab * (layer.inputs + 1));
-    float* const bias = layer.bias < 0 ? nullptr : drawn.data() + slab * layer.inputs;
-    const auto sample = [&](Index index, Index count, float* into) {
-      noise.sample(k, index, count, problem.mean + index, problem.std + index, into);
-    };
-    const bool relu = layer.activation == Activation::kRelu;
-    for (Index j = 0; j < layer.outputs; j += slab) {
-      const Index count = std::min(slab, layer.outputs - j);
-      sample(layer.weight + j * layer.inputs, count * layer.inputs, drawn.data());
-      if (bias) sample(layer.bias + j, count, bias);
-      for (Index row = 0; row < rows; row += kPanel) {
-        float* const z = to + panel_offset(layer.outputs, j, row);
-        (relu ? multiply_panel<true> : multiply_panel<false>)(
-            {drawn.data(), layer.inputs, 1}, bias, count, layer.inputs, from + row * layer.inputs, z);
-        if (!relu) activate_block(layer, z, count * kPanel);
-      }
-    }
-    from = to;
-    std::swap(to, spare);
+Index mistakes(const Classification& problem, const float* logits, Index first, Index rows) {
+  Index wrong = 0;
+  for (Index row = 0; row < rows; row += kPanel) {
+    wrong += count_mistakes(logits + row * problem.classes, problem.classes,
+                            {std::min(kPanel, rows - row), kPanel}, problem.labels + first + row);
   }
-  return from;
+  return wrong;
 }
 
 void count_errors(Array<const float, 1> mean, Array<const float, 1> std, Array<const float, 2> x,
                   Array<const Index, 1> labels, Array<const double, 2> table, NoiseFields fields,
                   Array<Index, 1> counts, int threads) {
-  const Problem problem(mean, std, x, labels, table);
+  require(std.size() == mean.size() && counts.size() > 0, "mean, std and counts do not fit");
+  const Classification problem(x, labels, table, mean.size());
   const Noise noise(fields);
   const Index draws = counts.size(), rows = problem.rows;
-  if (draws == 0) return;
+
+  // Runs draw k on packed rows, drawing one slab of weights at a time, and returns the logits.
+  const auto run_draw = [&](Index k, const float* h, Index count, float* to, float* spare) {
+    for (const Layer& layer : problem.layers) {
+      const Index step = slab_units(layer);
+      const Scratch<float> drawn(step * (layer.inputs + 1));
+      const auto sample = [&](Index index, Index size, Index place) {
+        noise.sample(k, index, size, mean.data() + index, std.data() + index, &drawn[place]);
+        return place;
+      };
+      for (Index j = 0; j < layer.outputs; j += step) {
+        Layer slab = slab_of(layer, j, step);
+        slab.weight = sample(slab.weight, slab.outputs * slab.inputs, 0);
+        if (slab.bias >= 0) slab.bias = sample(slab.bias, slab.outputs, step * slab.inputs);
+        apply(slab, drawn.data(), h, count, layer.outputs, to + j * kPanel);
+      }
+      h = to;
+      std::swap(to, spare);
+    }
+    return h;
+  };
 
   // Each block of rows draws the weights again, at the price of about 50 rows, so blocks are tall.
-  const Index tallest = std::clamp<Index>(std::min(kMostWork / problem.weights, (Index(1) << 21) / std::max(problem.width, problem.inputs)), 256, 4096);
-  const Index blocks = std::max(ceil_div(rows, tallest), std::min<Index>(ceil_div(threads, draws), ceil_div(rows, 64)));
+  const Index fitting = (Index(1) << 21) / std::max(problem.widest, problem.inputs);
+  const Index tallest = std::clamp<Index>(std::min(kMostWork / problem.weights, fitting), 256, 4096);
+  const Index blocks =
+      std::max(ceil_div(rows, tallest), std::min(ceil_div(threads, draws), ceil_div(rows, 64)));
   const Index height = round_up(ceil_div(rows, blocks), kPanel);
-  // The rows are packed once for a run of draws, at the price of about eight units.
-  const Index wanted = std::max(kLeastWork / (problem.weights * height), 256 * problem.inputs / problem.weights);
-  const Index run = std::clamp<Index>(wanted, 1, ceil_div(draws * blocks, threads));
-  const Index runs = ceil_div(draws, run);
+  // A block is packed once for a run of draws, at the price of about 16 units of the first layer.
+  const Index wanted =
+      std::max(kLeastWork / (problem.weights * height), 512 * problem.inputs / problem.weights);
+  const Index shares = round_up(ceil_div(draws, std::max<Index>(wanted, 1)), threads);
+  const Index runs = std::min(draws, shares);
 
   parallel_for(ceil_div(rows, height) * runs, threads, [&](Index task) {
     const Index first = task / runs * height, count = std::min(height, rows - first);
-    const Scratch<float> packed(height * problem.inputs), a(height * problem.width), b(height * problem.width);
+    const Scratch<float> packed(height * problem.inputs), h(2 * height * problem.widest);
     pack_panels(problem.x + first * problem.inputs, count, problem.inputs, packed.data());
-    for (Index k = task % runs * run; k < std::min(draws, (task % runs + 1) * run); ++k) {
-      const float* logits = run_draw(problem, noise, k, packed.data(), count, a.data(), b.data());
-      std::atomic_ref(counts.data()[k]) += problem.mistakes(logits, first, count);
+    const Index run = task % runs, length = draws / runs, extra = draws % runs;
+    const Index begin = run * length + std::min(run, extra);
+    for (Index k = begin; k < begin + length + (run < extra); ++k) {
+      const float* logits = run_draw(k, packed.data(), count, h.data(), &h[height * problem.widest]);
+      __atomic_fetch_add(counts.data() + k, mistakes(problem, logits, first, count), __ATOMIC_RELAXED);
     }
   });
 }
 
-// The mean and the standard deviation of a layer's outputs, given its inputs h and their squares.
-void moments(const Layer& layer, const float* mean, const float* variance, const float* h,
-             const float* squares, Index rows, float* center, float* spread) {
-  const Index slab = slab_units(layer);
-  const auto multiply = [&](const float* flat, const float* from, float* to) {
-    for (Index j = 0; j < layer.outputs; j += slab) {
-      for (Index row = 0; row < rows; row += kPanel) {
-        multiply_panel<false>({flat + layer.weight + j * layer.inputs, layer.inputs, 1},
-                              layer.bias < 0 ? nullptr : flat + layer.bias + j,
-                              std::min(slab, layer.outputs - j), layer.inputs,
-                              from + row * layer.inputs, to + panel_offset(layer.outputs, j, row));
-      }
+// The mean and the standard deviation of a layer's outputs, given its inputs h, which are lost.
+void moments(const Layer& layer, const float* mean, const float* variance, float* h, Index rows,
+             float* center, float* spread) {
+  const Index step = slab_units(layer);
+  const auto multiply = [&](const float* flat, float* to) {
+    for (Index j = 0; j < layer.outputs; j += step) {
+      apply(slab_of(without_activation(layer), j, step), flat, h, rows, layer.outputs, to + j * kPanel);
     }
   };
-  multiply(mean, h, center);
-  multiply(variance, squares, spread);
+  multiply(mean, center);
+  square(h, rows * layer.inputs, h);
+  multiply(variance, spread);
   for (Index i = 0; i < rows * layer.outputs; i += kLanes) store(spread + i, sqrt(load(spread + i)));
-}
-
-void square(const float* from, Index count, float* to) {
-  for (Index i = 0; i < count; ++i) to[i] = from[i] * from[i];
 }
 
 Index count_row_errors(Array<const float, 1> mean, Array<const float, 1> std,
                        Array<const float, 2> x, Array<const Index, 1> labels,
                        Array<const double, 2> table, Index passes, NoiseFields fields, int threads) {
-  const Problem problem(mean, std, x, labels, table);
+  require(std.size() == mean.size() && passes > 0, "mean, std and passes do not fit");
+  const Classification problem(x, labels, table, mean.size());
   const Noise noise(fields);
   const Scratch<float> variance(std.size());
-  square(problem.std, std.size(), variance.data());
+  square(std.data(), std.size(), variance.data());
   const Index height = std::min<Index>(192, round_up(problem.rows, kPanel));
   const Index blocks = ceil_div(problem.rows, height);
-  const Index run = std::clamp<Index>(kMostWork / (2 * problem.weights * height), 1, ceil_div(passes * blocks, threads));
+  const Index run = std::clamp<Index>(kMostWork / (2 * (problem.weights + 25 * problem.units) * height),
+                                      1, ceil_div(passes * blocks, threads));
   const Index runs = ceil_div(passes, run);
   std::atomic<Index> errors{0};
 
   parallel_for(blocks * runs, threads, [&](Index task) {
     const Index first = task / runs * height, count = std::min(height, problem.rows - first);
-    const Index rows = round_up(count, kPanel), size = rows * std::max(problem.width, problem.inputs);
-    const Scratch<float> h(size), squares(size), sums(4 * rows * problem.width);
-    float* const kept = sums.data();
-    float* const later = kept + 2 * rows * problem.width;
+    const Index rows = round_up(count, kPanel), size = rows * problem.widest;
+    const Scratch<float> h(std::max(size, rows * problem.inputs)), kept(2 * size), later(2 * size);
     pack_panels(problem.x + first * problem.inputs, count, problem.inputs, h.data());
     const Index begin = task % runs * run;
     for (Index pass = begin; pass < std::min(passes, begin + run); ++pass) {
       Index unit = pass * problem.units;
       for (const Layer& layer : problem.layers) {
-        float* const center = &layer == &problem.layers[0] ? kept : later;
-        float* const spread = center + rows * problem.width;
-        if (center == later || pass == begin) {
-          square(h.data(), rows * layer.inputs, squares.data());
-          moments(layer, problem.mean, variance.data(), h.data(), squares.data(), rows, center, spread);
+        const bool is_first = &layer == &problem.layers[0];
+        float *const center = (is_first ? kept : later).data(), *const spread = center + size;
+        if (!is_first || pass == begin) {
+          moments(layer, mean.data(), variance.data(), h.data(), rows, center, spread);
         }
         for (Index j = 0; j < layer.outputs; ++j, ++unit) {
           noise.for_each(unit, first, rows, [&](Index row, Floats e, Index) FASTBDL_LAMBDA {
             const Index at = panel_offset(layer.outputs, j, row);
-            store(h.data() + at, load(center + at) + load(spread + at) * e);
+            store(&h[at], load(center + at) + load(spread + at) * e);
           });
         }
         activate_block(layer, h.data(), rows * layer.outputs);
       }
-      errors += problem.mistakes(h.data(), first, count);
+      errors += mistakes(problem, h.data(), first, count);
     }
   });
   return errors;

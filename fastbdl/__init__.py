@@ -1,7 +1,8 @@
 """Fast kernels for Stein variational gradient descent and PAC-Bayes certificates."""
 
-from fastbdl import ops
+from fastbdl import ops, pacbayes
 from fastbdl.backends import use_backend
 from fastbdl.models.particles import Particles
+from fastbdl.models.posterior import GaussianPosterior
 
-__all__ = ["Particles", "ops", "use_backend"]
+__all__ = ["GaussianPosterior", "Particles", "ops", "pacbayes", "use_backend"]

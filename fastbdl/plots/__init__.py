@@ -1,0 +1,1 @@
+"""Plots. Each function returns a matplotlib `Figure`: call its `savefig`."""
