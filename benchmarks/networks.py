@@ -68,7 +68,7 @@ def modules(particles):
 
 
 def stacked(particles):
-    """[W1, b1, W2, ...], each with a leading n, and with W as (inputs, outputs) for plain products."""
+    """[W1, b1, W2, ...], each with a leading n, and with W as (inputs, outputs)."""
     tensors = torch.func.stack_module_state(modules(particles))[0].values()
     return [(t.mT if t.ndim == 3 else t).detach().contiguous() for t in tensors]
 

@@ -59,7 +59,8 @@ FASTBDL_INLINE Activated activate(Floats z, float argument) {
   } else if constexpr (Kind == Activation::kTanh) {
     // 1 - tail cancels near 0, where the Taylor series keeps the error relative.
     const Floats tail = exp2(abs(z) * (-2 * kLog2E)), far = (1.0f - tail) / (1.0f + tail);
-    const Floats near = z * polynomial(z * z, 1.0f, -1.0f / 3, 2.0f / 15, -17.0f / 315, 62.0f / 2835);
+    const Floats near =
+        z * polynomial(z * z, 1.0f, -1.0f / 3, 2.0f / 15, -17.0f / 315, 62.0f / 2835);
     const Floats value = abs(z) < 0.33f ? near : z < 0 ? -far : far;
     return {value, 1.0f - value * value};
   } else if constexpr (Kind == Activation::kSigmoid) {
@@ -68,8 +69,9 @@ FASTBDL_INLINE Activated activate(Floats z, float argument) {
     // The normal tail by Abramowitz & Stegun 26.2.17, whose density also serves the slope.
     const Floats density = 0.3989422804f * exp2(z * z * (-0.5f * kLog2E));
     const Floats t = 1.0f / (1.0f + 0.2316419f * abs(z));
-    const Floats tail = density * t * polynomial(t, 0.319381530f, -0.356563782f, 1.781477937f,
-                                                 -1.821255978f, 1.330274429f);
+    const Floats tail =
+        density * t *
+        polynomial(t, 0.319381530f, -0.356563782f, 1.781477937f, -1.821255978f, 1.330274429f);
     const Floats cdf = z > 0 ? 1.0f - tail : tail;
     return {z * cdf, cdf + z * density};
   } else if constexpr (Kind == Activation::kGeluTanh) {

@@ -33,8 +33,9 @@ class Batch {
         threads_(threads),
         blocks_(ceil_div(rows, net.block_rows)),
         block_work_(net.block_rows * (net.weights + 8 * net.units) * (differentiates ? 3 : 1)),
-        wave_(std::clamp<Index>(std::min(kWaveValues / Inputs::values(net), kMostTaskWork / block_work_),
-                                std::min<Index>(ceil_div(threads, n), blocks_), blocks_)),
+        wave_(std::clamp<Index>(
+            std::min(kWaveValues / Inputs::values(net), kMostTaskWork / block_work_),
+            std::min<Index>(ceil_div(threads, n), blocks_), blocks_)),
         packed_(wave_ * Inputs::values(net)) {
     require(n > 0 && x.shape(0) > 0 && Index(x.shape(1)) == net.inputs, "x must be (rows, inputs)");
   }
@@ -71,7 +72,8 @@ class Batch {
     prefer_huge_pages(grad, n * d * sizeof(float));
     for_each_wave([&](Index count) {
       // Particles that would leave most threads idle in the last round are split by blocks.
-      const bool splits = count > 1 && n < 4 * threads_ && n % threads_ * count * d <= kPartialValues;
+      const bool splits =
+          count > 1 && n < 4 * threads_ && n % threads_ * count * d <= kPartialValues;
       const Index whole = splits ? n - n % threads_ : n;
       share(whole, count * block_work_, [&](const Workspace& space, Index particle) {
         double total = totals[particle];
@@ -166,7 +168,8 @@ class Batch {
 // (rows, units) to a block, with zeros in the lanes past the last row.
 void read_rows(const float* from, Index units, Block block, float* to) {
   if (units > 1) return transpose_block(from, units, block.rows, units, to, block.stride);
-  for (Index row = 0; row < block.rows; row += kLanes) store(to + row, load(from + row, block.rows - row));
+  for (Index row = 0; row < block.rows; row += kLanes)
+    store(to + row, load(from + row, block.rows - row));
 }
 
 // A block to (rows, units).
@@ -193,7 +196,8 @@ double squared_error(const float* target, Index units, double scale, Block block
   for (Index unit = 0; unit < units; ++unit, z += block.stride, dz += block.stride) {
     Floats squares{};
     for (Index row = 0; row < block.rows; row += kLanes) {
-      const Floats error = lane_index() < int(block.rows - row) ? load(z + row) - load(dz + row) : Floats{};
+      const Floats error =
+          lane_index() < int(block.rows - row) ? load(z + row) - load(dz + row) : Floats{};
       squares += error * error;
       store(dz + row, error * float(2 * scale));
     }
@@ -246,7 +250,8 @@ void mlp_forward(const Matrix& weights, const Matrix& x, const Table& table, boo
 }
 
 void mlp_backward(const Matrix& weights, const Matrix& x, const Table& table, bool log_softmax,
-                  const Array<const float, 3>& grad_output, const Array<float, 2>& grad, int threads) {
+                  const Array<const float, 3>& grad_output, const Array<float, 2>& grad,
+                  int threads) {
   Batch batch(weights, x, table, log_softmax, true, threads);
   const Index units = batch.net.outputs;
   require_shape(grad_output, batch.n, batch.rows, units);

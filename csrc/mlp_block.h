@@ -105,7 +105,8 @@ class Workspace {
   // Past the activations: two blocks of gradients, a transposed block, and room for dot_units.
   explicit Workspace(const Network& net)
       : net_(net),
-        memory_(net.stride * (net.units + net.differentiates * (3 * net.widest + 2 * kTileColumns))) {}
+        memory_(net.stride *
+                (net.units + net.differentiates * (3 * net.widest + 2 * kTileColumns))) {}
 
   // Where the gradient in the outputs goes before `backward`.
   float* output_gradient() const { return at(net_.units); }
@@ -188,14 +189,14 @@ class Workspace {
                  Block block, float* dh) const {
     if (below.slopes >= 0) {
       backward_product(layer, flat, dz, block, at(below.slopes), dh,
-                       [](Floats sum, const float* slope) FASTBDL_LAMBDA { return sum * load(slope); });
+                       [](Floats sum, const float* slope)
+                           FASTBDL_LAMBDA { return sum * load(slope); });
     } else {
       // Every comparison with NaN fails, which leaves the gate of an identity open.
       const Floats closed = splat(below.activation == Activation::kRelu ? 0.0f : NAN);
       backward_product(layer, flat, dz, block, at(below.values), dh,
-                       [closed](Floats sum, const float* value) FASTBDL_LAMBDA {
-                         return load(value) <= closed ? Floats{} : sum;
-                       });
+                       [closed](Floats sum, const float* value)
+                           FASTBDL_LAMBDA { return load(value) <= closed ? Floats{} : sum; });
     }
   }
 

@@ -36,11 +36,14 @@ inline constexpr Index kLeftRows = 8 * kTileRows;
 inline constexpr Index kLeftValues = 1 << 15;
 
 inline Index left_rows(Index rows, Index depth) {
-  return rows * depth <= kLeftValues ? rows : std::max(kLeftRows, kLeftValues / depth / kTileRows * kTileRows);
+  return rows * depth <= kLeftValues
+             ? rows
+             : std::max(kLeftRows, kLeftValues / depth / kTileRows * kTileRows);
 }
 
 // z = W h + b, rectified if the activation is ReLU.
-inline void forward_product(const Layer& layer, const float* flat, Panels h, Block block, float* z) {
+inline void forward_product(const Layer& layer, const float* flat, Panels h, Block block,
+                            float* z) {
   static constexpr float kNoBias = 0;
   const Index bias_step = layer.bias >= 0, stride = block.stride;
   const float* bias = bias_step ? flat + layer.bias : &kNoBias;
@@ -67,8 +70,8 @@ void backward_product(const Layer& layer, const float* flat, const float* dz, Bl
   const Index stride = block.stride;
   const auto multiply = [&](Index first, Index count, Strided transposed) {
     gemm(count, block.rows, layer.outputs, transposed, dz, stride,
-         [=, kept = kept + first * stride, to = dh + first * stride](
-             Index unit, Index row, Floats sum) FASTBDL_LAMBDA {
+         [=, kept = kept + first * stride, to = dh + first * stride](Index unit, Index row,
+                                                                     Floats sum) FASTBDL_LAMBDA {
            store(to + unit * stride + row, gate(sum, kept + unit * stride + row));
          });
   };
@@ -108,7 +111,8 @@ inline void dot_units(const float* many, Index count, const float* one, Block bl
     Floats sums[kLanes] = {};
     for (Index row = 0; row < block.rows; row += kLanes) {
       const Floats factor = one ? load(one + row) : splat(1);
-      unroll<kLanes>([&](auto i) FASTBDL_LAMBDA { sums[i] += load(many + i * block.stride + row) * factor; });
+      unroll<kLanes>(
+          [&](auto i) FASTBDL_LAMBDA { sums[i] += load(many + i * block.stride + row) * factor; });
     }
     const Floats dots = sum_each(sums);
     const Index left = std::min<Index>(kLanes, count - first);
@@ -127,13 +131,14 @@ inline void dot_units(const float* many, Index count, const float* one, Block bl
 // lane, but load twice as much and end in a sum across lanes. Costs are in multiply-adds.
 inline bool prefers_dots(const Layer& layer, Index rows, bool has_transposed) {
   const Index few = std::min(layer.inputs, layer.outputs), vectors = ceil_div(rows, kLanes);
-  const Index dots = few * round_up(layer.inputs + layer.outputs - few, kLanes) * (3 * vectors / 2 + 6);
+  const Index dots =
+      few * round_up(layer.inputs + layer.outputs - few, kLanes) * (3 * vectors / 2 + 6);
   const Index columns = ceil_div(layer.inputs, kLanes);
   return dots < rows * columns * (std::max<Index>(layer.outputs, 4) + (has_transposed ? 0 : 8));
 }
 
-inline void weight_gradient_by_dots(const Layer& layer, const float* dz, const float* h, Block block,
-                                    float* dw, bool add) {
+inline void weight_gradient_by_dots(const Layer& layer, const float* dz, const float* h,
+                                    Block block, float* dw, bool add) {
   if (layer.outputs <= layer.inputs) {
     for (Index o = 0; o < layer.outputs; ++o) {
       dot_units(h, layer.inputs, dz + o * block.stride, block, dw + o * layer.inputs, 1, add);
@@ -146,13 +151,14 @@ inline void weight_gradient_by_dots(const Layer& layer, const float* dz, const f
 }
 
 // dW (+)= dz h^T for the inputs from `first` on that one (rows, kTileColumns) panel of h^T holds.
-inline void weight_gradient_panel(const Layer& layer, const float* dz, const float* panel, Block block,
-                                  Index first, Index unit, Index units, float* dw, bool add) {
+inline void weight_gradient_panel(const Layer& layer, const float* dz, const float* panel,
+                                  Block block, Index first, Index unit, Index units, float* dw,
+                                  bool add) {
   const Index columns = std::min<Index>(kTileColumns, layer.inputs - first), stride = layer.inputs;
   float* to = dw + unit * stride + first;
   const auto multiply = [&](auto epilogue) {
-    gemm(units, columns, block.rows, {dz + unit * block.stride, block.stride, 1}, panel, kTileColumns,
-         epilogue);
+    gemm(units, columns, block.rows, {dz + unit * block.stride, block.stride, 1}, panel,
+         kTileColumns, epilogue);
   };
   if (columns % kLanes) {
     multiply([=](Index o, Index i, Floats sum) FASTBDL_LAMBDA {
@@ -183,8 +189,9 @@ inline void weight_gradient(const Layer& layer, const float* dz, Panels transpos
 inline Panels transpose_units(const float* h, Index units, Block block, float* to) {
   const Index panel_stride = block.padded() * kTileColumns;
   for (Index first = 0; first < units; first += kTileColumns) {
-    transpose_block(h + first * block.stride, block.stride, std::min<Index>(kTileColumns, units - first),
-                    block.padded(), to + first * block.padded(), kTileColumns);
+    transpose_block(h + first * block.stride, block.stride,
+                    std::min<Index>(kTileColumns, units - first), block.padded(),
+                    to + first * block.padded(), kTileColumns);
   }
   return {to, kTileColumns, panel_stride};
 }

@@ -4,5 +4,29 @@ from fastbdl import ops, pacbayes
 from fastbdl.backends import use_backend
 from fastbdl.models.particles import Particles
 from fastbdl.models.posterior import GaussianPosterior
+from fastbdl.svgd import (
+    SVGD,
+    Fit,
+    GaussianLikelihood,
+    GaussianPrior,
+    HierarchicalPrior,
+    NonFiniteError,
+    sample_svgd,
+    train_svgd,
+)
 
-__all__ = ["GaussianPosterior", "Particles", "ops", "pacbayes", "use_backend"]
+__all__ = [
+    "SVGD",
+    "Fit",
+    "GaussianLikelihood",
+    "GaussianPosterior",
+    "GaussianPrior",
+    "HierarchicalPrior",
+    "NonFiniteError",
+    "Particles",
+    "ops",
+    "pacbayes",
+    "sample_svgd",
+    "train_svgd",
+    "use_backend",
+]

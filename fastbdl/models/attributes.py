@@ -31,6 +31,16 @@ def storable_attributes(model: nn.Module) -> dict[str, Any]:
     return {name: value for name, value in attributes(model) if type(value) in (*_SCALARS, Tensor)}
 
 
+def restore_attributes(model: nn.Module, stored: dict[str, Any]) -> None:
+    """Undo `storable_attributes`. A tensor goes to the device of the one that it replaces."""
+    for name, value in stored.items():
+        path, _, key = name.rpartition(".")
+        part = model.get_submodule(path)
+        old = getattr(part, key, None)
+        is_placed = isinstance(old, Tensor) and isinstance(value, Tensor)
+        setattr(part, key, value.to(old.device) if is_placed else value)  # type: ignore[union-attr]
+
+
 def class_names(model: nn.Module) -> list[str]:
     """The class of each submodule; for a lazy one, the class that it becomes."""
     return [

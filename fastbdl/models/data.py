@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -152,11 +154,9 @@ def _streamed(loader: DataLoader[Any]) -> Rows:
 
 def _sampled_indices(loader: DataLoader[Any]) -> list[int]:
     """The indices that a loader draws from, whatever its shuffling and its `drop_last`."""
-    batch_sampler: Any = loader.batch_sampler
-    if type(batch_sampler) is not torch_data.BatchSampler:
-        with seeded(0):
-            return [int(index) for batch in batch_sampler for index in batch]
-    sampler: Any = batch_sampler.sampler
+    sampler: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    if type(sampler) is torch_data.BatchSampler:
+        sampler = sampler.sampler
     if getattr(sampler, "replacement", False):
         raise ValueError(
             f"data's sampler must give each row once, got a {type(sampler).__name__} "
@@ -167,7 +167,9 @@ def _sampled_indices(loader: DataLoader[Any]) -> list[int]:
     if type(sampler) is torch_data.SubsetRandomSampler:
         sampler = sampler.indices
     with seeded(0):
-        return [int(index) for index in sampler]
+        drawn = list(sampler)
+    is_batched = bool(drawn) and np.ndim(drawn[0]) > 0
+    return [int(index) for index in (chain.from_iterable(drawn) if is_batched else drawn)]
 
 
 def _is_plain(dataset: Any, kind: type[Any]) -> bool:
@@ -220,20 +222,17 @@ def indexed_rows(dataset: Any, indices: Tensor, collate: Callable[..., Any]) -> 
 
 
 def _loader_rows(loader: DataLoader[Any], distinct: bool) -> Rows:
-    if loader.batch_sampler is None:
-        return _streamed(loader)
+    # A subclass may change its batches as it gives them out.
+    is_plain = type(loader).__iter__ is DataLoader.__iter__ and loader.batch_sampler is not None
     if isinstance(loader.dataset, torch_data.IterableDataset):
-        return _streamed(
-            DataLoader(loader.dataset, loader.batch_size, collate_fn=loader.collate_fn)
-        )
+        whole = partial(DataLoader, loader.dataset, loader.batch_size, collate_fn=loader.collate_fn)
+        return _streamed(whole() if is_plain else loader)
     indices = torch.tensor(_sampled_indices(loader), dtype=torch.int64, device="cpu")
     if distinct:
         _check_distinct(loader.dataset, indices)
-    return indexed_rows(loader.dataset, indices, loader.collate_fn)
-
-
-def _is_list_of_items(data: Any) -> bool:
-    return isinstance(data, list) and all(isinstance(item, tuple) for item in data)
+    return (
+        indexed_rows(loader.dataset, indices, loader.collate_fn) if is_plain else _streamed(loader)
+    )
 
 
 def as_rows(data: Any, *, distinct: bool = True) -> Rows:
@@ -248,7 +247,13 @@ def as_rows(data: Any, *, distinct: bool = True) -> Rows:
         rows = _loader_rows(data, distinct)
     elif isinstance(data, Mapping) or hasattr(data, "__array__"):
         rows = _in_memory([data])
-    elif isinstance(data, tuple | list) and not _is_list_of_items(data):
+    elif isinstance(data, list) and all(isinstance(item, tuple | list) for item in data):
+        raise TypeError(
+            "data must be a pair of tensors or arrays, a Dataset or a DataLoader, got a list that "
+            "could hold rows or batches: give DataLoader(data) for rows, or "
+            "DataLoader(data, batch_size=None) for batches"
+        )
+    elif isinstance(data, tuple | list):
         rows = _in_memory(data)
     elif isinstance(data, torch_data.IterableDataset) or (
         hasattr(data, "__getitem__") and hasattr(data, "__len__") and not isinstance(data, str)

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from itertools import compress
 from typing import Any, Self
 
 import torch
@@ -10,7 +11,12 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_map, tree_map_only
 
 from fastbdl.models import fused
-from fastbdl.models.attributes import class_names, fingerprint, storable_attributes
+from fastbdl.models.attributes import (
+    class_names,
+    fingerprint,
+    restore_attributes,
+    storable_attributes,
+)
 from fastbdl.models.copying import copy_module
 from fastbdl.models.layout import Inputs, Layout, bind, flatten, named_tensors
 from fastbdl.models.routes import Plan, Planner, Route, global_hooks
@@ -24,7 +30,8 @@ def _signature(value: Any) -> Any:
     return value if isinstance(value, bool | int | float | str | None) else type(value)
 
 
-def _join(combine: Any, outputs: list[Any]) -> Any:
+def join(combine: Any, outputs: list[Any]) -> Any:
+    """Outputs of one structure as one, by `torch.stack` or `torch.cat` of each tensor."""
     return tree_map(lambda *xs: combine(xs) if isinstance(xs[0], Tensor) else xs[0], *outputs)
 
 
@@ -73,6 +80,10 @@ class FlatModel(nn.Module):
 
     def _state(self) -> list[Any]:
         return list(self._buffers.values())
+
+    def changing_state(self) -> list[Tensor]:
+        """The buffers, which a call in training mode may update."""
+        return list(compress(self._state(), self._is_buffer())) if self._buffers else []
 
     def _is_buffer(self) -> list[bool]:
         tensors = self.layout.tensors[len(self.layout.entries) :]
@@ -256,12 +267,10 @@ class FlatModel(nn.Module):
             return fused.forward(flat, inputs[0][0], plan.chain, plan.output.shape)
         if plan.chunk == 1:
             rows = enumerate(flat.unbind())
-            return _join(
-                torch.stack, [self.run_one(plan, i, split(row), inputs) for i, row in rows]
-            )
+            return join(torch.stack, [self.run_one(plan, i, split(row), inputs) for i, row in rows])
         chunks = enumerate(flat.split(plan.chunk))
         outputs = [self.run_chunk(plan, k * plan.chunk, split(part), inputs) for k, part in chunks]
-        return outputs[0] if len(outputs) == 1 else _join(torch.cat, outputs)
+        return outputs[0] if len(outputs) == 1 else join(torch.cat, outputs)
 
     def module(self, weights: Tensor, i: int = 0) -> nn.Module:
         """An ordinary module with a copy of these (d,) weights and of particle i's state."""
@@ -270,33 +279,39 @@ class FlatModel(nn.Module):
 
     def record(self) -> dict[str, Any]:
         """Everything but the weights that `restore` needs, as tensors and plain values."""
+        buffers = compress(self.state.items(), self._is_buffer())
         return {
             "shapes": self.layout.shapes(),
             "classes": [class_names(layout.module) for layout in self.layouts],
             "attributes": [storable_attributes(layout.module) for layout in self.layouts],
             "particles": self.particles,
-            "state": self.state,
+            "state": self.state | {name: buffer.clone() for name, buffer in buffers},
         }
+
+    def load(self, record: Mapping[str, Any]) -> None:
+        """Take the state and the attributes from the `record` of a model like this one."""
+        extra = len(record["attributes"]) - len(self.layouts)
+        self.layouts += [self.layout.fork() for _ in range(extra)]
+        for layout, attributes in zip(self.layouts, record["attributes"], strict=True):
+            restore_attributes(layout.module, attributes)
+        for (key, held), name in zip(self._buffers.items(), self.layout.state_names, strict=True):
+            assert held is not None
+            self._buffers[key] = record["state"][name].to(held.device, copy=True)
+        self.particles = record["particles"]
+        self.set_modes(self._read_modes())
+        self._plans.clear()
 
     @classmethod
     def restore(cls, models: Iterator[nn.Module], record: Mapping[str, Any]) -> Self:
         """What `record` describes, with the code of new `models`: one, or one a particle."""
-        layouts = [
-            _restore_layout(next(models), record, classes, attributes)
-            for classes, attributes in zip(record["classes"], record["attributes"], strict=True)
-        ]
+        layouts = [_restore_layout(next(models), record, classes) for classes in record["classes"]]
         self = cls(layouts[0].module)
-        self.layouts, self.particles = layouts, record["particles"]
-        self._modes = self._read_modes()
-        for key, name in zip(self._buffers, self.layout.state_names, strict=True):
-            self._buffers[key] = record["state"][name].clone()
+        self.layouts = layouts
+        self.load(record)
         return self
 
 
-def _restore_layout(
-    model: nn.Module, record: Mapping[str, Any], classes: list[str], attributes: dict[str, Any]
-) -> Layout:
-    named_tensors(model)
+def _restore_layout(model: nn.Module, record: Mapping[str, Any], classes: list[str]) -> Layout:
     model = copy_module(model).cpu()
     shapes = record["shapes"]["weights"] | record["shapes"]["state"]
     for tensors in named_tensors(model):
@@ -315,7 +330,4 @@ def _restore_layout(
     ):
         if saved != built:
             raise ValueError(f"the model must have the saved {what}, {saved}, got {built}")
-    for name, value in attributes.items():
-        path, _, key = name.rpartition(".")
-        setattr(model.get_submodule(path), key, value)
     return layout

@@ -31,19 +31,13 @@ class Gradients:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_losses": {}}
 
-    def __call__(
-        self, flat: Tensor, loss_fn: LossFn, x: Any, y: Any, *, check: bool = True
-    ) -> tuple[Tensor, Tensor]:
-        """Losses (n,) and gradients shaped as `flat`, which may have columns past the model's d.
-
-        With `check=False` the caller vouches for the target's values, and no value is read.
-        """
+    def __call__(self, flat: Tensor, loss_fn: LossFn, x: Any, y: Any) -> tuple[Tensor, Tensor]:
+        """Losses (n,) and gradients shaped as `flat`, which may have columns past the model's d."""
         inputs = self._model.bind(flat, (x,), {})
         plan = self._model.plan_bound(flat, inputs)
         y = move(y, flat)
         loss = self._fit_loss(flat, loss_fn, plan, inputs, y)
-        if check:
-            loss.check(y)
+        loss.check(y)
         y = loss.clean(y)
         if plan.chain is not None and (result := _on_kernel(flat, plan, loss, inputs[0][0], y)):
             return result

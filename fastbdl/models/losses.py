@@ -17,20 +17,20 @@ from fastbdl.models.seeds import seeded
 LossFn = Callable[[Any, Any], Tensor]
 
 SQUARED_ERROR, CROSS_ENTROPY, NEGATIVE_LOG = "squared error", "cross-entropy", "negative log"
-_BINARY, _ELEMENTWISE = "binary", "elementwise"
+BINARY, ELEMENTWISE = "binary", "elementwise"
 _KINDS: dict[Any, str] = {
     key: kind
     for kind, keys in {
         SQUARED_ERROR: (nn.MSELoss, F.mse_loss),
         CROSS_ENTROPY: (nn.CrossEntropyLoss, F.cross_entropy),
         NEGATIVE_LOG: (nn.NLLLoss, F.nll_loss),
-        _BINARY: (
+        BINARY: (
             nn.BCELoss,
             nn.BCEWithLogitsLoss,
             F.binary_cross_entropy,
             F.binary_cross_entropy_with_logits,
         ),
-        _ELEMENTWISE: (nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss, F.l1_loss, F.smooth_l1_loss),
+        ELEMENTWISE: (nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss, F.l1_loss, F.smooth_l1_loss),
     }.items()
     for key in keys
 }
@@ -103,7 +103,7 @@ class _Elementwise(Loss):
         return target if target.is_floating_point() else target.to(self._dtype)
 
     def check(self, target: Tensor) -> None:
-        if self._kind == _BINARY and bool(((target < 0) | (target > 1)).any()):
+        if self._kind == BINARY and bool(((target < 0) | (target > 1)).any()):
             raise ValueError(
                 "targets of a binary cross-entropy must be in [0, 1], "
                 f"got values from {target.min().item()} to {target.max().item()}"
@@ -226,7 +226,7 @@ def stock_loss(loss_fn: LossFn, output: Any, target: Any) -> Loss | None:
     if output.ndim < 2:
         raise ValueError(f"loss_fn needs outputs (rows, classes), got {tuple(output.shape)}")
     if kind == CROSS_ENTROPY and target.shape == output.shape and output.shape[1] > 1:
-        return _Elementwise(loss_fn, _BINARY, output)  # Class probabilities.
+        return _Elementwise(loss_fn, BINARY, output)  # Class probabilities.
     return _Labelled(loss_fn, kind, output)
 
 

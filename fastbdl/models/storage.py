@@ -1,17 +1,20 @@
 """Versioned files that are written atomically and open with `torch.load(weights_only=True)`."""
 
+import glob
 import hashlib
 import os
 import pickle
 import time
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map
 
 FORMAT_VERSION = 1
 
@@ -32,27 +35,45 @@ def digest(*values: Any) -> str:
     return hasher.hexdigest()[:32]
 
 
-def _portable(tensor: Tensor) -> Tensor:
+def _portable(value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        return value.item() if isinstance(value, np.generic) else value
     # torch.save would write the whole storage under a view.
-    tensor = tensor.detach().cpu()
+    tensor = value.detach().cpu()
     is_view = tensor.layout == torch.strided and tensor.untyped_storage().nbytes() > tensor.nbytes
     return tensor.clone() if is_view else tensor
 
 
-def save(path: PathLike, kind: str, content: Mapping[str, Any]) -> None:
-    """Write nested tensors and plain values. `path` always holds its old or its new bytes."""
+def _remove_abandoned(path: Path) -> None:
+    """Remove what killed writers left behind. A recent file may be a live writer's."""
+    for partial in path.parent.glob(f"{glob.escape(path.name)}.fastbdl-*.partial"):
+        with suppress(FileNotFoundError):
+            if time.time() - partial.stat().st_mtime > 600:
+                partial.unlink()
+
+
+@contextmanager
+def replacing(path: PathLike) -> Iterator[BinaryIO]:
+    """A file to write to, which becomes `path` once it is whole. Until then `path` is untouched."""
     path = Path(path).resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
-    payload = {"fastbdl": kind, "version": FORMAT_VERSION, **content}
-    partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
+    partial = path.with_name(f"{path.name}.fastbdl-{os.getpid()}.partial")
     try:
         with partial.open("wb") as file:
-            torch.save(tree_map_only(Tensor, _portable, payload), file)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
+        _remove_abandoned(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def save(path: PathLike, kind: str, content: Mapping[str, Any]) -> None:
+    """Write nested tensors and plain values, atomically."""
+    payload = {"fastbdl": kind, "version": FORMAT_VERSION, **content}
+    with replacing(path) as file:
+        torch.save(tree_map(_portable, payload), file)
 
 
 def load(path: PathLike, kind: str) -> dict[str, Any]:
@@ -68,6 +89,12 @@ def load(path: PathLike, kind: str) -> dict[str, Any]:
             raise ValueError(
                 f"{path} is truncated, damaged or not a fastbdl {kind} file"
             ) from error
+    check_header(path, content, kind)
+    return content
+
+
+def check_header(path: PathLike, content: Any, kind: str) -> None:
+    """Require what was read from `path` to be of this kind and of this format version."""
     found = content.get("fastbdl") if isinstance(content, dict) else None
     if found != kind:
         what = "other data" if found is None else f"a fastbdl {found}"
@@ -77,7 +104,6 @@ def load(path: PathLike, kind: str) -> dict[str, Any]:
             f"{path} has format version {content.get('version')}; "
             f"this fastbdl reads version {FORMAT_VERSION}"
         )
-    return content
 
 
 class Checkpoint:
@@ -87,12 +113,12 @@ class Checkpoint:
     run: call `require` with them before the first `save`.
     """
 
-    def __init__(self, path: PathLike, kind: str, every: float = 10.0) -> None:
+    def __init__(self, path: PathLike, kind: str, every: float = 30.0) -> None:
         self.path, self._kind, self._every = Path(path), kind, every
         content = load(path, kind) if self.path.exists() else {}
         self.state: dict[str, Any] | None = content.get("state")
         self.settings: dict[str, Any] = content.get("settings", {})
-        self._next_save = 0.0
+        self._opened = self._next_save = time.monotonic()
 
     def require(self, settings: Mapping[str, Any]) -> None:
         """Raise unless the file is new or was written by a run with these settings."""
@@ -109,9 +135,14 @@ class Checkpoint:
         self.settings = dict(settings)
 
     def due(self) -> bool:
-        """Whether `every` seconds have passed since the last save, or there was none."""
+        """Whether to save: at once, then as the run's age doubles, up to `every` seconds apart.
+
+        Saves are spaced further if they would take over a twentieth of the time.
+        """
         return time.monotonic() >= self._next_save
 
     def save(self, state: Mapping[str, Any]) -> None:
+        start = time.monotonic()
         save(self.path, self._kind, {"settings": self.settings, "state": state})
-        self._next_save = time.monotonic() + self._every
+        now = time.monotonic()
+        self._next_save = now + max(min(self._every, now - self._opened), 20 * (now - start))

@@ -1,0 +1,114 @@
+"""The batches of each epoch: those that the user's DataLoader gives, without its cost."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset
+
+from fastbdl.models.data import Rows, indexed_rows, labelled_rows, split_batch
+from fastbdl.models.storage import digest
+from fastbdl.ops.checks import check_count
+
+_DEFAULT_BATCH_SIZE = 256
+
+
+def _generators(data: Any) -> list[torch.Generator]:
+    if not isinstance(data, DataLoader):
+        return []
+    samplers = data.sampler, data.batch_sampler, getattr(data.batch_sampler, "sampler", None)
+    found = [getattr(owner, "generator", None) for owner in (data, *samplers)]
+    return [generator for generator in found if isinstance(generator, torch.Generator)]
+
+
+@contextmanager
+def keeping_generators(data: Any) -> Iterator[None]:
+    """Put back the generators that a loader owns, so that the same call gives the same result."""
+    states = [(generator, generator.get_state()) for generator in _generators(data)]
+    try:
+        yield
+    finally:
+        for generator, state in states:
+            generator.set_state(state)
+
+
+class Batches:
+    """Iterates over one epoch as (x, y). Data that is not a loader is shuffled."""
+
+    def __init__(self, data: Any, batch_size: int | None) -> None:
+        with keeping_generators(data):
+            self.rows = labelled_rows(data)
+        self.generators = _generators(data)
+        self._loader = data if isinstance(data, DataLoader) else None
+        # The rows that a batch's indices refer to, unless the loader itself must be iterated.
+        self._source: Rows | None = None
+        if self._loader is None:
+            given = _DEFAULT_BATCH_SIZE if batch_size is None else batch_size
+            self._count = math.ceil(len(self.rows) / check_count("batch_size", given))
+            self._source = self.rows
+        elif batch_size is not None:
+            raise ValueError(f"batch_size must be None with a DataLoader, got {batch_size}")
+        elif isinstance(data.dataset, IterableDataset):
+            with keeping_generators(data):
+                self._count = sum(1 for _ in data)
+        else:
+            self._count = len(data)
+            if type(data) is DataLoader and data.batch_sampler is not None:
+                everything = torch.arange(len(data.dataset), device="cpu")
+                rows = indexed_rows(data.dataset, everything, data.collate_fn)
+                self._source = rows if rows.dataset is None else None
+        if not self._count:
+            raise ValueError(
+                "dataloader must give a batch in each epoch, got none: "
+                "is drop_last set with fewer rows than batch_size, or can it be read only once?"
+            )
+
+    def __len__(self) -> int:
+        return self._count
+
+    @property
+    def is_in_memory(self) -> bool:
+        """Whether taking a batch runs none of the user's code."""
+        return self._source is not None and self._source.dataset is None
+
+    def __iter__(self) -> Iterator[tuple[Any, Any]]:
+        if self._source is None:
+            assert self._loader is not None
+            return map(split_batch, self._loader)
+        return map(self._source.take, self._indices())
+
+    def _indices(self) -> Any:
+        loader: Any = self._loader
+        if loader is None:
+            if self._count == 1:
+                return [slice(None)]
+            # Batches of one size, near enough: a last batch of one row would be mostly noise.
+            return torch.randperm(len(self.rows), device="cpu").tensor_split(self._count)
+        # A loader first draws a seed for its workers; without that the shuffle would differ.
+        torch.empty((), dtype=torch.int64, device="cpu").random_(generator=loader.generator)
+        sampler = loader.batch_sampler
+        if type(sampler) is not BatchSampler:
+            return [_as_indices(batch) for batch in sampler]
+        return _as_indices(sampler.sampler).split(sampler.batch_size)[: self._count]
+
+    def settings(self) -> dict[str, Any]:
+        """What tells these batches from others. A dataset is known by a sample of its items."""
+        rows = self.rows
+        if rows.dataset is not None:
+            rows = rows.subset(torch.arange(0, len(rows), math.ceil(len(rows) / 64), device="cpu"))
+        loader = self._loader
+        batching = None if loader is None else (loader.batch_size, type(loader.sampler).__name__)
+        return {
+            "the number of rows": len(self.rows),
+            "the hash of the data": digest(*rows.batches(1 if rows.dataset is not None else 4096)),
+            "the number of batches": self._count,
+            "the batching": batching,
+        }
+
+
+def _as_indices(values: Any) -> Tensor:
+    return torch.from_numpy(np.fromiter(values, np.int64))

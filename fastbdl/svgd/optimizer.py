@@ -1,0 +1,128 @@
+"""SVGD as a PyTorch optimizer, for a training loop of one's own."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from fastbdl.ops.checks import working
+from fastbdl.ops.particles import Lengthscale
+from fastbdl.svgd.faults import check_finite, check_spread
+from fastbdl.svgd.kernels import Kernel
+
+
+def check_optimizer(optimizer: Any) -> None:
+    """Require an optimizer that follows the gradient it is given, and nothing else."""
+    if not isinstance(optimizer, Optimizer) or isinstance(optimizer, torch.optim.LBFGS | SVGD):
+        raise TypeError(
+            "optimizer must be a first-order torch optimizer such as Adam, "
+            f"got {type(optimizer).__name__}"
+        )
+    for group in optimizer.param_groups:
+        for option in ("weight_decay", "lambd"):
+            if group.get(option):
+                raise ValueError(
+                    f"optimizer must have {option}=0, got {group[option]}: weight decay outside "
+                    "the kernel changes the distribution that SVGD targets. Use a prior instead"
+                )
+        if group.get("maximize"):
+            raise ValueError("optimizer must minimise, got maximize=True")
+
+
+def _join(tensors: list[Tensor]) -> Tensor:
+    columns = [working(tensor).reshape(len(tensor), -1) for tensor in tensors]
+    return columns[0].contiguous() if len(columns) == 1 else torch.cat(columns, 1)
+
+
+class SVGD(Optimizer):
+    """Makes another optimizer follow the SVGD direction (Liu & Wang 2016).
+
+    Every tensor of `optimizer` is (n, ...), one particle a row, and its `.grad` holds the gradient
+    of -log p: sum over the particles, do not average. One kernel spans all the tensors, joined.
+    `step` leaves `.grad` as it was. A learning-rate scheduler can take either optimizer.
+
+    >>> x = torch.linspace(-1, 1, 50)[:, None].requires_grad_()
+    >>> opt = SVGD(torch.optim.Adam([x], lr=0.1))
+    >>> for _ in range(300):
+    ...     opt.zero_grad()
+    ...     ((x - 3) ** 2 / 2).sum().backward()
+    ...     opt.step()
+    >>> round(x.mean().item(), 1), round(x.std().item(), 1)
+    (3.0, 1.0)
+    """
+
+    def __init__(
+        self, optimizer: Optimizer, lengthscale: Lengthscale = "median", kernel: str | None = "rbf"
+    ) -> None:
+        check_optimizer(optimizer)
+        super().__init__(optimizer.param_groups, optimizer.defaults)
+        self.optimizer, self.kernel, self.steps = optimizer, Kernel(kernel, lengthscale), 0
+        self._share()
+        self._particles()
+
+    def _share(self) -> None:
+        # Loading a state replaces these, so they are shared again after each load.
+        self.param_groups, self.state = self.optimizer.param_groups, self.optimizer.state
+
+    def __getstate__(self) -> dict[str, Any]:
+        own = {name: getattr(self, name) for name in ("optimizer", "kernel", "steps")}
+        return super().__getstate__() | own
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.optimizer.state_dict() | {"svgd_steps": self.steps}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.optimizer.load_state_dict(state_dict)
+        self.steps = state_dict.get("svgd_steps", 0)
+        self._share()
+
+    def _particles(self) -> list[Tensor]:
+        tensors = [
+            tensor
+            for group in self.param_groups
+            for tensor in group["params"]
+            if (tensor.requires_grad or tensor.grad is not None)
+            and not torch.nn.parameter.is_lazy(tensor)
+        ]
+        if len({(t.shape[:1], t.device) for t in tensors}) > 1 or not all(t.ndim for t in tensors):
+            raise ValueError(
+                "optimizer's tensors must all be (n, ...), one particle a row, on one device, got "
+                f"{[tuple(t.shape) for t in tensors]}. For a module, use fastbdl.Particles"
+            )
+        return tensors
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Move the particles. If one of them or its gradient is not finite, raise and move none."""
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        self._share()
+        check_optimizer(self.optimizer)
+        tensors = self._particles()
+        grads = [tensor.grad for tensor in tensors]
+        if all(grad is None for grad in grads):
+            return loss
+        try:
+            with torch.no_grad():
+                parts = self._descent(tensors).split([tensor[0].numel() for tensor in tensors], 1)
+                for tensor, part in zip(tensors, parts, strict=True):
+                    # Fused optimizers read a gradient in the memory order of its tensor.
+                    tensor.grad = torch.empty_like(tensor).copy_(part.view(tensor.shape))
+            self.optimizer.step()
+        finally:
+            for tensor, grad in zip(tensors, grads, strict=True):
+                tensor.grad = grad
+        self.steps += 1
+        return loss
+
+    def _descent(self, tensors: list[Tensor]) -> Tensor:
+        x = _join([tensor.detach() for tensor in tensors])
+        grads = [torch.zeros_like(t) if t.grad is None else t.grad.to_dense() for t in tensors]
+        score = -_join(grads)
+        check_finite(self.steps, position=x, gradient=score)
+        if self.steps == 0 and self.kernel.name is not None:
+            check_spread("optimizer's tensors", x)
+            if self.kernel.lengthscale != "median":
+                self.kernel.summary(x)
+        return self.kernel.direction(x, score).neg_()

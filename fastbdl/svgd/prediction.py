@@ -1,0 +1,92 @@
+"""Runs particles over data in bounded memory, and reduces their outputs as Push's modes do."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastbdl.models.data import Rows, as_rows, split_batch
+from fastbdl.models.layout import required_inputs
+from fastbdl.models.particles import Particles
+from fastbdl.models.tracing import tensors_in
+from fastbdl.svgd.likelihoods import PROBABILITY, SIGMOID
+
+# The values that one particle's forward pass may write for a block of rows, and all their outputs.
+_BLOCK_VALUES = 2**22
+
+
+def read(data: Any) -> Rows:
+    return as_rows(data, distinct=False)
+
+
+def predict(particles: Particles, rows: Rows) -> Iterator[tuple[Any, Any, Any]]:
+    """For each block of rows: the inputs, the outputs (n, rows, ...) in eval mode, the targets."""
+    model, flat = particles.model, particles.flat.detach()
+
+    def take(index: slice) -> tuple[Any, Any]:
+        columns = rows.columns(index)
+        is_row_of_inputs = isinstance(columns, list | tuple) and len(columns) > 1
+        if is_row_of_inputs and len(columns) == len(required_inputs(model.layout.module)):
+            return (
+                (columns[0], columns[1])
+                if isinstance(columns[0], list | tuple | dict)
+                else (columns, None)
+            )
+        return split_batch(columns)
+
+    few = min(len(rows), 8)
+    with model.evaluating():
+        plan = model.plan(flat, take(slice(few))[0])
+        values = max(plan.values, len(flat) * sum(t.numel() for t in tensors_in(plan.output)), 1)
+        size = max(few, _BLOCK_VALUES * few // values)
+        for start in range(0, len(rows), size):
+            x, y = take(slice(start, start + size))
+            with torch.no_grad():
+                outputs = model.forward(flat, x)
+            yield x, outputs, y
+
+
+def class_log_probs(outputs: Tensor, link: str | None) -> Tensor:
+    """(B, n, ..., C) from outputs (B, n, C, ...). A binary output becomes two classes."""
+    if outputs.ndim == 3 and outputs.shape[2] == 1:
+        outputs = outputs[..., 0]
+    if link == PROBABILITY:
+        return torch.stack([torch.log1p(-outputs), outputs.log()], -1)
+    if link == SIGMOID or outputs.ndim == 2:
+        return torch.stack([F.logsigmoid(-outputs), F.logsigmoid(outputs)], -1)
+    return outputs.movedim(2, -1).log_softmax(-1)
+
+
+def _prob(outputs: Tensor, link: str | None) -> Tensor:
+    return class_log_probs(outputs, link).exp()
+
+
+# Each maps outputs (B, n, ...), and what the loss says about them, to a result.
+Mode = Callable[[Tensor, str | None], Tensor]
+_REGRESSION: dict[str, Mode] = {
+    "mean": lambda outputs, _: outputs.mean(1),
+    "median": lambda outputs, _: outputs.median(1).values,
+    "min": lambda outputs, _: outputs.amin(1),
+    "max": lambda outputs, _: outputs.amax(1),
+    "std": lambda outputs, _: outputs.std(1),
+    "pred": lambda outputs, _: outputs,
+}
+_CLASSIFICATION: dict[str, Mode] = {
+    "mean_prob": lambda outputs, link: _prob(outputs, link).mean(1),
+    "logits": lambda outputs, _: outputs,
+    "prob": _prob,
+    "std": lambda outputs, link: _prob(outputs, link).std(1),
+    "mode": lambda outputs, link: class_log_probs(outputs, link).argmax(-1).mode(1).values,
+}
+
+
+def select_modes(mode: str | Sequence[str] | None, f_reg: bool, particles: int) -> dict[str, Mode]:
+    table = _REGRESSION if f_reg else _CLASSIFICATION
+    names = list(table)[:1] if mode is None else [mode] if isinstance(mode, str) else list(mode)
+    if not names or not all(name in table for name in names):
+        raise ValueError(f"mode must be among {tuple(table)} for f_reg={f_reg}, got {mode!r}")
+    if "std" in names and particles == 1:
+        raise ValueError('mode "std" needs at least two particles, got one')
+    return {name: table[name] for name in names}

@@ -1,0 +1,126 @@
+"""One run of the network trainer: its steps, its history and its checkpoints."""
+
+from collections.abc import Callable, Iterator
+from itertools import count
+from typing import Any
+
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from fastbdl.models.particles import Particles
+from fastbdl.svgd.batches import Batches
+from fastbdl.svgd.faults import check_finite
+from fastbdl.svgd.resuming import Resumer
+from fastbdl.svgd.stepper import Stepper
+from fastbdl.svgd.target import Target
+
+
+class Run:
+    """Everything that a step changes. It can be saved before any step, and resumed from there.
+
+    The global generators are reseeded from the step's number, so their states need no saving.
+    """
+
+    def __init__(
+        self,
+        particles: Particles,
+        batches: Batches,
+        target: Target,
+        stepper: Stepper,
+        reseed: Callable[..., None],
+        resumer: Resumer,
+    ) -> None:
+        self.particles, self.batches, self.target, self.stepper = (
+            particles,
+            batches,
+            target,
+            stepper,
+        )
+        self._reseed, self._resumer = reseed, resumer
+        self.history: dict[str, list[float]] = {"loss": [], "lengthscale": [], "kernel": []}
+        # The model's buffers as they were before the last step's forward pass.
+        self.previous_buffers = self._buffers()
+        self._begin_epoch()
+
+    @property
+    def epoch(self) -> int:
+        return len(self.history["loss"])
+
+    def _buffers(self) -> list[Tensor]:
+        return [buffer.clone() for buffer in self.particles.model.changing_state()]
+
+    def _begin_epoch(self) -> None:
+        self._batch, self._total_loss = 0, self.stepper.x.new_zeros(len(self.stepper.x))
+        self._generator_states = [generator.get_state() for generator in self.batches.generators]
+
+    def _state(self) -> dict[str, Any]:
+        return self.stepper.state() | {
+            "model": self.particles.model.record(),
+            "history": self.history,
+            "batch": self._batch,
+            "total loss": self._total_loss,
+            "generators": self._generator_states,
+        }
+
+    def load(self, state: dict[str, Any]) -> None:
+        self.stepper.load(state)
+        self.particles.model.load(state["model"])
+        self.history, self._batch = state["history"], state["batch"]
+        self._total_loss.copy_(state["total loss"])
+        self._generator_states = state["generators"]
+        for generator, saved in zip(self.batches.generators, state["generators"], strict=True):
+            generator.set_state(saved)
+        self.previous_buffers = self._buffers()
+
+    def _remaining_batches(self) -> Iterator[tuple[Any, Any]]:
+        self._reseed("epoch", self.epoch)
+        batches, done = iter(self.batches), self._batch
+        for position in count():
+            if not self.batches.is_in_memory:
+                self._reseed("batch", self.epoch, position)
+            batch = next(batches, None)
+            if batch is None:
+                return
+            if position >= done:
+                yield batch
+
+    def _step(self, inputs: Any, y: Any) -> None:
+        stepper = self.stepper
+        self._resumer.prepare(self._state)
+        buffers = self._buffers()
+        if self.target.may_be_random(stepper.x, inputs):
+            self._reseed("step", stepper.step)
+        loss, score = self.target(stepper.x, inputs, y, stepper.step == 0)
+        check_finite(stepper.step, loss=loss, gradient=score)
+        self._resumer.commit()
+        self.previous_buffers = buffers
+        stepper.advance(score)
+        self._total_loss += loss
+        self._batch += 1
+
+    def _end_epoch(self) -> None:
+        if not self._batch:
+            raise ValueError(
+                f"dataloader must give a batch in each epoch, got none in {self.epoch}"
+            )
+        loss = self._total_loss.mean().item() / self._batch
+        lengthscale, kernel = self.stepper.kernel.summary(self.stepper.x)
+        for values, value in zip(self.history.values(), (loss, lengthscale, kernel), strict=True):
+            values.append(value)
+        self.stepper.end_period(lambda: loss)
+        self._begin_epoch()
+
+    def train(self, epochs: int, progress: bool) -> None:
+        label = f"SVGD, {len(self.particles)} particles"
+        total, done = epochs * len(self.batches), self.stepper.step
+        with tqdm(desc=label, total=total, initial=done, unit="step", disable=not progress) as bar:
+            while self.epoch < epochs:
+                for inputs, y in self._remaining_batches():
+                    self._step(inputs, y)
+                    bar.update()
+                self._end_epoch()
+                if progress:
+                    loss, route = self.history["loss"][-1], self.particles.route.name
+                    bar.set_postfix_str(f"epoch {self.epoch}, loss {loss:.4g}, {route}", False)
+        check_finite(self.stepper.step, position=self.stepper.x)
+        self._resumer.finish(self._state)

@@ -1,0 +1,141 @@
+"""Moves a matrix of particles along the SVGD direction, with an optimizer and a schedule."""
+
+import inspect
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from fastbdl.backends import updates
+from fastbdl.ops.checks import check_positive
+from fastbdl.svgd.kernels import Kernel
+from fastbdl.svgd.optimizer import check_optimizer
+
+MakeOptimizer = Callable[..., Optimizer]
+Schedule = str | Callable[[Optimizer], LRScheduler]
+
+
+# With torch's 0.999, Adam is slow to notice a rising gradient. Deep networks then take steps of
+# several times lr at once, which kills their ReLUs, and the prior never lets them recover.
+BETAS = (0.9, 0.98)
+# The share of a run after which lr falls along a cosine, to reach zero at the end.
+_DECAY_STARTS = {"constant": 1.0, "cooldown": 2 / 3, "cosine": 0.0}
+
+
+def _build_optimizer(make: Any, x: Tensor, lr: float) -> Optimizer:
+    if not callable(make):
+        raise TypeError(
+            "optimizer must be a class such as torch.optim.SGD, or a function from the parameters "
+            f"to an optimizer, got {make!r:.60}"
+        )
+    has_own_lr = isinstance(make, partial) and "lr" in make.keywords
+    takes_lr = "lr" in inspect.signature(make).parameters and not has_own_lr
+    optimizer = make([x], lr=lr) if takes_lr else make([x])
+    check_optimizer(optimizer)
+    return optimizer
+
+
+def _plain(options: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: value for key, value in options.items() if isinstance(value, int | float | str | tuple)
+    }
+
+
+class Stepper:
+    """Owns the (n, d) matrix `x` of a run of `steps` steps, and `previous`, one step older.
+
+    Without an `optimizer` or a torch scheduler it runs Adam in one kernel: `torch.optim` alone
+    takes longer than a whole step of a small model.
+    """
+
+    def __init__(
+        self,
+        x: Tensor,
+        kernel: Kernel,
+        steps: int,
+        lr: float,
+        optimizer: MakeOptimizer | None,
+        schedule: Schedule,
+    ) -> None:
+        self.x, self.previous, self._direction = x, x.clone(), torch.empty_like(x)
+        self.kernel, self.step, self.steps, self.decay_start = kernel, 0, steps, steps
+        self._lr = check_positive("lr", lr)
+        self._optimizer: Optimizer | None = None
+        self._scheduler: LRScheduler | None = None
+        if not callable(schedule) and schedule not in _DECAY_STARTS:
+            raise ValueError(
+                f"schedule must be one of {tuple(_DECAY_STARTS)}, or a function from the optimizer "
+                f"to a torch scheduler, got {schedule!r}"
+            )
+        self.settings: dict[str, Any] = {"kernel": kernel.name, "lengthscale": kernel.lengthscale}
+        if optimizer is None and not callable(schedule):
+            self._moments = torch.zeros(2, *x.shape, dtype=x.dtype, device=x.device).unbind()
+            self.settings["lr"] = self._lr
+        else:
+            make = partial(torch.optim.Adam, betas=BETAS) if optimizer is None else optimizer
+            self._optimizer = _build_optimizer(make, x, self._lr)
+            group = self._optimizer.param_groups[0]
+            self._lr = float(group["lr"])
+            self.settings["optimizer"] = type(self._optimizer).__name__, _plain(group)
+        if isinstance(schedule, str):
+            self.decay_start = int(_DECAY_STARTS[schedule] * steps)
+            self.settings["schedule"] = schedule
+        else:
+            assert self._optimizer is not None
+            self._scheduler = scheduler = schedule(self._optimizer)
+            if not isinstance(scheduler, LRScheduler):
+                raise TypeError(f"schedule must return a torch scheduler, got {scheduler!r:.60}")
+            self.settings["schedule"] = type(scheduler).__name__, _plain(scheduler.state_dict())
+
+    def advance(self, score: Tensor) -> None:
+        """One step, given the gradient of log p at each particle. `score` may be overwritten."""
+        direction = self.kernel.direction(self.x, score, self._direction)
+        lr = self._lr
+        if self.decay_start < min(self.step, self.steps):
+            fallen = (self.step - self.decay_start) / (self.steps - self.decay_start)
+            lr *= (1 + math.cos(math.pi * min(1.0, fallen))) / 2
+        self.step += 1
+        if self._optimizer is None:
+            first, second = (1 - beta**self.step for beta in BETAS)
+            mean, square = self._moments
+            updates.adam_ascent(
+                self.x, direction, mean, square, *BETAS, lr / first, second**-0.5, self.previous
+            )
+            self.x, self.previous = self.previous, self.x
+            return
+        if self._scheduler is None:
+            self._optimizer.param_groups[0]["lr"] = lr
+        self.previous.copy_(self.x)
+        self.x.grad = direction.neg_()
+        self._optimizer.step()
+
+    def end_period(self, loss: Callable[[], float]) -> None:
+        """Step a torch scheduler."""
+        if isinstance(self._scheduler, ReduceLROnPlateau):
+            self._scheduler.step(loss())
+        elif self._scheduler is not None:
+            self._scheduler.step()
+
+    def state(self) -> dict[str, Any]:
+        """What `load` needs. Its tensors are live: save it before the next step."""
+        return {
+            "x": self.x,
+            "step": self.step,
+            "optimizer": self._moments if self._optimizer is None else self._optimizer.state_dict(),
+            "scheduler": None if self._scheduler is None else self._scheduler.state_dict(),
+        }
+
+    def load(self, state: dict[str, Any]) -> None:
+        self.previous.copy_(self.x.copy_(state["x"]))
+        self.step = state["step"]
+        if self._optimizer is None:
+            self._moments = tuple(moment.to(self.x) for moment in state["optimizer"])
+        else:
+            self._optimizer.load_state_dict(state["optimizer"])
+        if self._scheduler is not None:
+            self._scheduler.load_state_dict(state["scheduler"])
