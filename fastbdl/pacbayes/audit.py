@@ -28,7 +28,7 @@ def _repeats(first: Tensor, second: Tensor) -> bool:
         # Zeros, an identity or a forget-gate bias; or one constant, such as PReLU's slope.
         values = pair[0].unique()
         return len(values) > 1 and not torch.equal(values, values.round())
-    return first.numel() >= 64 and bool(pair.corrcoef()[0, 1] > 0.9)
+    return first.numel() >= 24 and bool(pair.corrcoef()[0, 1] > 0.95)
 
 
 def check_untrained(first: nn.Module, second: nn.Module) -> None:

@@ -9,6 +9,7 @@ from tqdm.auto import tqdm
 
 from fastbdl.backends.noise import Noise, Stream
 from fastbdl.models import storage
+from fastbdl.models.data import Rows
 from fastbdl.models.estimators import Estimators
 from fastbdl.models.posterior import GaussianPosterior
 from fastbdl.models.seeds import derive_seed, resolve_seed
@@ -21,6 +22,7 @@ from fastbdl.pacbayes.scales import choose_scales
 
 # What Monte Carlo may add to the bound by default, with a margin.
 _SLACK = 0.0019
+_PILOT = 8192
 
 
 def split_deltas(delta: Any, delta_mc: Any, attempts: Any) -> tuple[float, float]:
@@ -31,9 +33,22 @@ def split_deltas(delta: Any, delta_mc: Any, attempts: Any) -> tuple[float, float
     return delta / attempts, delta_mc / attempts
 
 
-def enough_samples(c: float, delta_mc: float) -> int:
-    """An N at which Monte Carlo adds under 0.002 to the bound, whatever the error proves to be."""
-    q = np.concatenate([np.linspace(0, 1, 201), np.geomspace(1e-6, 5e-3, 30)])
+def _likely_errors(estimators: Estimators, rows: Rows) -> np.ndarray:
+    """Errors that span a 1 - 2e-9 interval for the posterior's, from a short pilot.
+
+    The pilot has its own stream and a fixed seed, so N is settled before the certificate's noise is
+    drawn, and does not depend on it.
+    """
+    order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(0), device="cpu")
+    some = rows.subset(order[:_PILOT])
+    pilot = estimators.estimate(some, math.ceil(_PILOT / len(some)), Noise(0, Stream.ESTIMATE))
+    c = math.log(1e9) / pilot.samples
+    low, high = 1 - kl_inverse(1 - pilot.mean, c), kl_inverse(pilot.mean, c)
+    return low + (high - low) * np.linspace(0, 1, 40) ** 2
+
+
+def _enough_samples(q: np.ndarray, c: float, delta_mc: float) -> int:
+    """An N at which Monte Carlo adds under 0.002 to the bound at each of the errors q."""
     exact, samples = kl_inverse(q, c), 1000
     while (
         worst := (kl_inverse(kl_inverse(q, math.log(1 / delta_mc) / samples), c) - exact).max()
@@ -92,14 +107,15 @@ def certify(
     choice = choose_scales(posterior, center)
 
     with prior.held_out(data, derive_seed(seed, "certify"), fresh) as (classifier, rows):
-        n = len(rows)
+        n, estimators = len(rows), Estimators(classifier, mean, std)
         if passes is None:
-            samples = enough_samples(complexity(choice.kl, choice.cost, n, delta), delta_mc)
+            c = complexity(choice.kl, choice.cost, n, delta)
+            samples = _enough_samples(_likely_errors(estimators, rows), c, delta_mc)
             passes = math.ceil(samples * min(block_rows, n) / n)
         with tqdm(
             None, "Certifying", n * passes, unit="row", unit_scale=True, disable=not progress
         ) as bar:
-            estimate = Estimators(classifier, mean, std).estimate(
+            estimate = estimators.estimate(
                 rows, passes, Noise(seed, Stream.CERTIFY), block_rows, bar.update
             )
     terms: dict[str, Any] = {
