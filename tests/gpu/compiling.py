@@ -1,0 +1,137 @@
+"""Compiles the kernels for chips that are not here: `python -m tests.gpu.compiling --help`.
+
+The launchers run on meta tensors, and Triton's own front end specialises each launch, so what is
+compiled is what a GPU would be given.
+"""
+
+import argparse
+import os
+import re
+import subprocess
+import sys
+import tempfile
+
+os.environ["TRITON_INTERPRET"] = "0"
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from fastbdl.backends.triton.launching import SETTINGS
+from tests.gpu import launches
+
+SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}  # the most that one block may have
+
+
+class AbsentDriver:
+    """As much of a driver as compiling takes. Triton keeps its kernels by device."""
+
+    def __init__(self, chip):
+        self.chip = chip
+
+    def get_current_device(self):
+        return self.chip
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.chip, 32)
+
+
+def record(calls):
+    """The (kernel, grid, arguments, constants) of every launch that these calls make."""
+    found, run = [], JITFunction.run
+    JITFunction.run = lambda self, *args, grid, warmup, **named: found.append(
+        (self, grid, args, named)
+    )
+    try:
+        for call in calls:
+            call()
+    finally:
+        JITFunction.run = run
+    return found
+
+
+def resources(compiled):
+    """Registers, and bytes of spills and other local memory, for each thread."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(compiled.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    registers, stack, local = (
+        int(re.search(rf"{name}:(\d+)", usage)[1]) for name in ("REG", "STACK", "LOCAL")
+    )
+    return registers, stack + local
+
+
+def product_faults(compiled):
+    """Each product must be asked for as tf32x3 and become three on the tensor cores."""
+    asked = re.findall(r"= tt\.dot .*", compiled.asm["ttir"])
+    lowered = re.findall(r"= (?:tt\.dot|ttng\.warp_group_dot) ", compiled.asm["ttgir"])
+    if any("inputPrecision = tf32x3" not in product for product in asked):
+        yield "a product is not tf32x3"
+    elif len(lowered) != 3 * len(asked):
+        yield f"{len(asked)} products became {len(lowered)}"
+    elif asked and not re.search(r"mma.*\.tf32", compiled.asm["ptx"]):
+        yield "the products miss the tensor cores"
+
+
+def faults(compiled, chip, spilled):
+    if compiled.metadata.shared > SHARED_BYTES[chip]:
+        yield "too much shared memory"
+    if spilled:
+        yield f"{spilled} bytes spill"
+    yield from product_faults(compiled)
+
+
+def unreached(found):
+    """The table's settings that no launch used."""
+    for job, settings in SETTINGS.items():
+        for size, setting in settings.items():
+            if not any(setting.items() <= named.items() for *_, named in found):
+                yield f"{job} at {size}"
+
+
+def check(found, chip):
+    """Compile these launches, print a line for each distinct kernel, and count the faults."""
+    triton.runtime.driver.set_active(AbsentDriver(chip))
+    seen, count = set(), 0
+    for kernel, grid, args, named in found:
+        compiled = kernel.warmup(*args, grid=grid, **named)
+        if compiled.hash in seen:
+            continue
+        seen.add(compiled.hash)
+        registers, spilled = resources(compiled)
+        problems = list(faults(compiled, chip, spilled))
+        count += len(problems)
+        constants = " ".join(f"{name}={value}" for name, value in named.items())
+        print(
+            f"sm_{chip} {kernel.__name__} {constants}: {registers} registers, "
+            f"{compiled.metadata.shared} shared bytes",
+            *(f"FAULT: {problem}" for problem in problems),
+            flush=True,
+        )
+    return count
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--chips", type=int, nargs="+", choices=SHARED_BYTES, default=SHARED_BYTES)
+    parser.add_argument("--kernels", default="", help="only those whose names match this pattern")
+    parser.add_argument("--quick", action="store_true", help="one launch of each kernel")
+    options = parser.parse_args()
+    found = record(launches.every_kind())
+    if missing := list(unreached(found)):
+        sys.exit(f"no launch reaches these settings: {missing}")
+    found = [launch for launch in found if re.search(options.kernels, launch[0].__name__)]
+    if options.quick:
+        found = list({launch[0]: launch for launch in found}.values())
+    count = sum(check(found, chip) for chip in options.chips)
+    print(f"Triton {triton.__version__}: {count} faults")
+    sys.exit(count > 0)
+
+
+if __name__ == "__main__":
+    main()
