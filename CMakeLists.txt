@@ -14,7 +14,7 @@ set(flags_baseline "")
 set(flags_avx2 -mavx2 -mfma)
 set(flags_avx512 -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma)
 # AVX-512's lanes and tiles on any processor, so that tests reach them everywhere.
-set(flags_wide -DFASTBDL_WIDE -Wno-psabi)
+set(flags_wide -DFASTBDL_WIDE -Wno-psabi -O1 -fno-inline-functions-called-once)
 
 set(CMAKE_CXX_STANDARD 20)
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
@@ -26,7 +26,7 @@ endif()
 
 file(GLOB sources CONFIGURE_DEPENDS csrc/*.cpp)
 foreach(isa IN LISTS FASTBDL_ISAS)
-  nanobind_add_module(${isa} NOMINSIZE ${sources})
+  nanobind_add_module(${isa} NOMINSIZE NOSTRIP ${sources})
   set_target_properties(${isa} PROPERTIES LIBRARY_OUTPUT_DIRECTORY _fastbdl)
   target_compile_definitions(${isa} PRIVATE FASTBDL_ISA=${isa})
   target_compile_options(${isa} PRIVATE ${flags_${isa}} -Wall -Wextra -ffp-contract=fast -fno-math-errno)

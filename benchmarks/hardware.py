@@ -10,7 +10,8 @@ from fastbdl.backends import native
 
 
 def _best_time(call):
-    return min(timeit.repeat(call, number=1, repeat=7))
+    # Long enough for the scheduler to spread new threads over the cores.
+    return min(timeit.repeat(call, number=1, repeat=60))
 
 
 @cache

@@ -1,65 +1,8 @@
-// The SVGD direction, sum_j (k score[j] + b (x[i] - x[j])) / n with b = -2 dk/dD, and the Stein
-// kernel's sum, which is the same forces dotted with the scores, plus a trace.
-#include "forces.h"
-#include "kernel.h"
+// The SVGD direction: out[i] = sum_j (k score[j] + b (x[i] - x[j])) / n.
+#include "kernel_forces.h"
 
 namespace fastbdl {
 namespace {
-
-// a = scale k and, for the IMQ kernel, b = scale k^3. The RBF kernel's b is a itself.
-// With Trace, returns the sum of (d b - 4 D k'') / precision.
-template <bool Imq, bool Trace>
-double fill_weights(Input distances, Kernel kernel, float scale, Index d, Output a, Output b) {
-  double trace = 0;
-  for (Index i = 0; i < distances.rows; ++i) {
-    Floats slopes{}, curvatures{};
-    const auto step = [&, from = distances[i], a = a[i], b = b[i]](Index j, Index count)
-                          FASTBDL_LAMBDA {
-                            const Floats distance = load(from + j, count);
-                            Floats k = Imq ? kernel.imq_of(distance) : kernel.rbf_of(distance);
-                            if (count < kLanes) k = lane_index() < int(count) ? k : 0;
-                            const Floats slope = Imq ? k * k * k : k;
-                            store(a + j, scale * k);
-                            if (Imq) store(b + j, scale * slope);
-                            if (Trace) {
-                              slopes += slope;
-                              curvatures += (Imq ? slope * k * k : k) * distance;
-                            }
-                          };
-    Index j = 0;
-    for (; j + kLanes <= distances.columns; j += kLanes) step(j, kLanes);
-    if (j < distances.columns) step(j, distances.columns - j);
-    if (Trace) {
-      trace += double(d) * sum_lanes(slopes) -
-               (Imq ? 3.0 : 1.0) * kernel.precision * sum_lanes(curvatures);
-    }
-  }
-  return trace;
-}
-
-// Calls body(forces, trace) for one tile, with k scaled by `scale` and b by `scale * repulsion`.
-template <bool Trace, class Body>
-void with_forces(const Distances& distances, Range rows, Range others, Kernel kernel, float scale,
-                 float repulsion, Body body) {
-  distances.with_tile(rows, others, [&](Input tile) {
-    const Buffer weights((kernel.imq ? 2 : 1) * rows.size, others.size);
-    const Output a = weights.rows_in({0, rows.size});
-    const Output b = weights.rows_in({kernel.imq ? rows.size : 0, rows.size});
-    const Index d = distances.x.columns;
-    const auto fill = kernel.imq ? fill_weights<true, Trace> : fill_weights<false, Trace>;
-    const double trace = kernel.precision * fill(tile, kernel, scale, d, a, b);
-    body(Forces(a, b, repulsion * kernel.precision, tile, false, rows == others, d), trace);
-  });
-}
-
-// Tiles of few columns are small enough to stay near L1, and few particles still give several.
-Partition streamed_blocks(Input x) {
-  return {x.rows, x.columns <= 16 || x.rows <= 4 * kBlock ? kBlock / 2 : kBlock};
-}
-
-int threads_for_pairs(Input x, int threads) {
-  return threads_for(double(x.rows) * std::max<Index>(x.rows, 8) * (x.columns + 8), threads);
-}
 
 // Each tile is computed once and serves both its rows and its columns. Round r takes the tiles (p,
 // q) with p + q = r modulo the number of blocks: no two of them share a block, so they need no
@@ -88,8 +31,6 @@ void stream_direction(const Distances& distances, Side all, Kernel kernel, Outpu
   }
 }
 
-using Particles = Array<const float, 2>;
-
 void direction(Particles x_array, Particles score_array, double lengthscale, bool imq,
                std::optional<Particles> stored, Array<float, 2> out_array, int threads) {
   const Input x = view(x_array);
@@ -111,75 +52,10 @@ void direction(Particles x_array, Particles score_array, double lengthscale, boo
              });
 }
 
-double dot(Input a, Input b) {
-  double total = 0;
-  for (Index i = 0; i < a.rows; ++i) {
-    if (a.columns < kLanes) {
-      for (Index k = 0; k < a.columns; ++k) total += double(a[i][k]) * b[i][k];
-      continue;
-    }
-    Floats sum{};
-    for (Index k = 0; k < a.columns; k += kLanes) {
-      sum += load(a[i] + k, a.columns - k) * load(b[i] + k, a.columns - k);
-    }
-    total += sum_lanes(sum);
-  }
-  return total;
-}
-
-double stein_sum(Particles x_array, Particles score_array, double lengthscale, bool imq,
-                 std::optional<Particles> stored, int threads) {
-  const Input x = view(x_array);
-  const Side all{x, view(score_array, x.rows, x.columns)};
-  const Distances distances(x, stored);
-  const Kernel kernel(lengthscale, imq);
-  const nb::gil_scoped_release release;
-
-  const Partition blocks = stored ? Partition(x.rows, kBlock) : streamed_blocks(x);
-  const Index tiles = upper_tiles(blocks), height = blocks[0].size;
-  const Index splits = !stored ? 1 : round_up(ceil_div(x.columns, 4096), tiles < 16 ? 2 : 1);
-  const Partition ranges(x.columns, ceil_div(x.columns, splits));
-  const auto share = [&](Index task) {
-    const auto [rows, others] = upper_tile(blocks, task % tiles);
-    const Range range = ranges[task / tiles];
-    const bool both = rows != others;
-    double total = 0;
-    with_forces<true>(distances, rows, others, kernel, 1, 2,
-                      [&, rows = rows, others = others](const Forces& forces, double trace) {
-                        if (range.begin == 0) total = both ? 2 * trace : trace;
-                        const Partition chunks(range.size, height > 64 ? 128 : 512);
-                        const Buffer sums(2 * height, chunks.step);
-                        for (Index c = 0; c < chunks.count; ++c) {
-                          const Side part = all.columns_in(range).columns_in(chunks[c]);
-                          const Output chunk = sums.columns_in({0, chunks[c].size});
-                          const Output first = chunk.rows_in({0, rows.size}),
-                                       second = chunk.rows_in({height, others.size});
-                          forces.apply(part.rows_in(rows), part.rows_in(others), first,
-                                       both ? second : Output{}, true, true);
-                          total += dot(first, part.score.rows_in(rows));
-                          if (both) total += dot(second, part.score.rows_in(others));
-                        }
-                      });
-    return total;
-  };
-  // Shares are added in the order of their tasks, a bounded number at a time.
-  const Partition waves(tiles * ranges.count, 1 << 14);
-  const Scratch<double> shares(waves.step);
-  double total = 0;
-  for (Index w = 0; w < waves.count; ++w) {
-    const Range wave = waves[w];
-    parallel_for(wave.size, threads_for_pairs(x, threads),
-                 [&](Index t) { shares[t] = share(wave.begin + t); });
-    for (Index t = 0; t < wave.size; ++t) total += shares[t];
-  }
-  return total;
-}
-
 const Bindings bindings([](nb::module_& module) {
   const auto arg = nb::arg();
   module.def("direction", direction, arg, arg, arg, arg, nb::arg().none(), nb::arg().noconvert(),
              arg);
-  module.def("stein_sum", stein_sum, arg, arg, arg, arg, nb::arg().none(), arg);
 });
 
 }  // namespace

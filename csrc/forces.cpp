@@ -3,65 +3,93 @@
 namespace fastbdl {
 namespace {
 
-// A pair goes through the product if it is at least an eighth as far apart as it is from the
-// centre.
+// A pair goes through the product if it is at least an eighth as far apart as from the centre.
 constexpr float kClose = 1.0f / 64;
 constexpr Index kPackedValues = 32 * 1024;  // the product's right side, a quarter of a small L2
-
-FASTBDL_INLINE void write(float* to, Floats value, Index count, bool fresh) {
-  store(to, fresh ? value : value + load(to, count), count);
-}
-
-// Calls body(k, count) for each vector of a row, with a constant count for the whole ones.
-template <class Body>
-FASTBDL_INLINE void for_vectors(Index columns, Body&& body) {
-  Index k = 0;
-  for (; k + kLanes <= columns; k += kLanes) body(k, kLanes);
-  if (k < columns) body(k, columns - k);
-}
+constexpr Index kWidest = 512;              // its most columns, for the sake of L1
 
 // Lays value(j, k, count), a (depth, columns) matrix, out in panels as wide as a register tile.
 template <class Value>
 void pack(Index depth, Index columns, float* packed, Value value) {
   for (Index j = 0; j < depth; ++j) {
-    for_vectors(columns, [&](std::size_t k, Index count) FASTBDL_LAMBDA {
-      const Index panel = k / kTileColumns, offset = k % kTileColumns;
-      store(packed + (panel * depth + j) * kTileColumns + offset, value(j, k, count));
-    });
+    float* to = packed + j * kTileColumns;
+    Index k = 0;
+    for (; k + kTileColumns <= columns; k += kTileColumns, to += depth * kTileColumns) {
+      unroll<kTileVectors>(
+          [&](auto v) FASTBDL_LAMBDA { store(to + v * kLanes, value(j, k + v * kLanes, kLanes)); });
+    }
+    for (; k < columns; k += kLanes, to += kLanes) store(to, value(j, k, columns - k));
   }
 }
 
-// out (+)= weights @ packed + mass (x - centre) + self * score; `mass` and `self` may be null.
-// Runs along the rows of `out`, which is the order that memory serves fastest.
-void add_product(Strided weights, Index depth, const float* packed, Side own, const float* centre,
-                 const float* mass, const float* self, Output out, bool fresh) {
-  for_row_tiles(out.rows, [&](Index row, auto height) FASTBDL_LAMBDA {
-    const auto run = [&](Index column, auto vectors, auto whole) FASTBDL_LAMBDA {
-      gemm_tile<height, vectors>(row, column, depth, weights.from(row, 0), packed + column * depth,
-                                 kTileColumns, [&](Index i, Index k, Floats sum) FASTBDL_LAMBDA {
-                                   const Index count = whole ? kLanes : out.columns - k;
-                                   if (mass)
-                                     sum += mass[i] *
-                                            (load(own.x[i] + k, count) - load(centre + k, count));
-                                   if (self) sum += self[i] * load(own.score[i] + k, count);
-                                   write(out[i] + k, sum, count, fresh);
-                                 });
+// What a product is added to: [out] + gain mass[i] (x[i] - centre) + attraction self[i] score[i].
+// Any of the three terms may be absent.
+struct Start {
+  Input out;
+  Side own;
+  const float *centre, *mass, *self;
+  float gain, attraction;
+
+  // Writes rows [begin, end) into `strip`, whose rows are padded.
+  void fill(Index begin, Index end, Output strip) const {
+    const auto run = [&](auto with_out, auto with_mass, auto with_self) FASTBDL_LAMBDA {
+      for (Index i = begin; i < end; ++i) {
+        const float pushed = with_mass ? gain * mass[i] : 0,
+                    pulled = with_self ? attraction * self[i] : 0;
+        for_vectors(strip.columns, [&](Index k, Index count) FASTBDL_LAMBDA {
+          Floats sum{};
+          if (with_mass) sum = pushed * (load(own.x[i] + k, count) - load(centre + k, count));
+          if (with_self) sum += pulled * load(own.score[i] + k, count);
+          if (with_out) sum += load(out[i] + k, count);
+          store(strip[i - begin] + k, sum);
+        });
+      }
     };
-    Index k = 0;
-    for (; k + kTileColumns <= out.columns; k += kTileColumns) {
-      run(k, std::integral_constant<int, kTileVectors>{}, std::true_type{});
+    const auto choose = [](const void* term, auto body) FASTBDL_LAMBDA {
+      term ? body(std::true_type{}) : body(std::false_type{});
+    };
+    choose(out.data, [&](auto with_out) FASTBDL_LAMBDA {
+      choose(mass, [&](auto with_mass) FASTBDL_LAMBDA {
+        choose(self, [&](auto with_self) FASTBDL_LAMBDA { run(with_out, with_mass, with_self); });
+      });
+    });
+  }
+};
+
+// out = start + weights @ packed, a strip of rows at a time: the order that memory serves fastest.
+template <class Weights>
+void multiply(Weights weights, Index depth, const float* packed, const Start& start, Output out) {
+  alignas(64) float first[kTileRows][kWidest + 16];
+  const Index whole = out.columns / kTileColumns * kTileColumns;
+  const bool prefetch = depth > 32 && whole > kTileColumns;
+  for_row_tiles(out.rows, [&](Index row, auto height) FASTBDL_LAMBDA {
+    start.fill(row, row + height, {first[0], height, out.columns, kWidest + 16});
+    const auto run = [&](Index column, auto vectors, bool full) FASTBDL_LAMBDA {
+      gemm_tile<height, vectors>(
+          0, 0, depth, weights.from(row, 0), packed + column * depth, kTileColumns,
+          [=, &first, to = out[row] + column](Index i, Index k, Floats sum) FASTBDL_LAMBDA {
+            store(to + i * out.stride + k, load(first[i] + column + k) + sum,
+                  full ? kLanes : out.columns - column - k);
+          });
+    };
+    const Index coming = prefetch ? std::min(row + height + kTileRows, out.rows) : 0;
+    for (Index column = 0; column < whole; column += kTileColumns) {
+      for (Index i = row + height; i < coming; ++i) {
+        prefetch_row(out[i] + column + 15, kTileColumns - 15);
+        prefetch_row(start.own.x[i] + column + 15, kTileColumns - 15);
+      }
+      run(column, std::integral_constant<int, kTileVectors>{}, true);
     }
-    if (k < out.columns) {
-      with_constant<kTileVectors>(ceil_div(out.columns - k, kLanes),
-                                  [&](auto vectors)
-                                      FASTBDL_LAMBDA { run(k, vectors, std::false_type{}); });
-    }
+    for_tile_columns(whole, out.columns, [&](Index column, auto vectors) FASTBDL_LAMBDA {
+      run(column, vectors, false);
+    });
   });
 }
 
 // out[i] (+)= gain sum_j weights(i, j) (x[i] - packed[j]).
 // Registers: Rows x 2 sums, as many of x, 2 of the other particle, a weight and a difference.
-void add_differences(Strided weights, Index depth, const float* packed, Input x, float gain,
+template <class Weights>
+void add_differences(Weights weights, Index depth, const float* packed, Input x, float gain,
                      Output out, bool fresh) {
   constexpr int kRows = (kRegisters - 4) / 4;
   for (Index row = 0; row < out.rows; row += kRows) {
@@ -85,7 +113,9 @@ void add_differences(Strided weights, Index depth, const float* packed, Input x,
             });
           }
           each([&](auto r, auto v, Index at) FASTBDL_LAMBDA {
-            write(out[row + r] + at, gain * sums[r][v], out.columns - at, fresh);
+            float* to = out[row + r] + at;
+            const Floats before = fresh ? Floats{} : load(to, out.columns - at);
+            store(to, before + gain * sums[r][v], out.columns - at);
           });
         });
       }
@@ -94,156 +124,155 @@ void add_differences(Strided weights, Index depth, const float* packed, Input x,
 }
 
 // Direct differences with the vectors running across the tile's columns, one coordinate at a time.
-template <bool Scores, bool Both>
-void across_pairs(Input a, Input b, float gain, Side rows, Side columns, Output row_out,
-                  Output column_out, bool fresh) {
+template <Terms kTerms, bool Both>
+void across_pairs(const float* a, const float* b, float scale, float gain, Side rows, Side columns,
+                  Output row_out, Output column_out, bool fresh) {
+  constexpr bool kScores = kTerms != Terms::kRepulsion;
   constexpr int kRows = kRegisters / 8 + 1;
-  const Index d = rows.x.columns, width = round_up(b.columns, kLanes);
-  alignas(64) float y[Forces::kFewColumns][kBlock], y_score[Forces::kFewColumns][kBlock];
-  alignas(64) float column_sums[Forces::kFewColumns][kBlock];
-  transpose_block(columns.x.data, columns.x.stride, b.columns, d, y[0], kBlock);
-  if (Scores)
-    transpose_block(columns.score.data, columns.score.stride, b.columns, d, y_score[0], kBlock);
+  const Index d = rows.x.columns, others = columns.x.rows, width = round_up(others, kLanes);
+  alignas(64) float lines[3][Forces::kFewColumns][kStride];
+  auto &y = lines[0], &y_score = lines[1], &column_sums = lines[2];
+  transpose_block(columns.x.data, columns.x.stride, others, d, y[0], kStride);
+  if (kScores)
+    transpose_block(columns.score.data, columns.score.stride, others, d, y_score[0], kStride);
   for (Index k = 0; Both && k < d; ++k) std::fill_n(column_sums[k], width, 0.0f);
 
-  for (Index i = 0; i < b.rows; i += kRows) {
-    with_constant<kRows>(b.rows - i, [&](auto height) FASTBDL_LAMBDA {
+  for (Index i = 0; i < rows.x.rows; i += kRows) {
+    with_constant<kRows>(rows.x.rows - i, [&](auto height) FASTBDL_LAMBDA {
       for (Index k = 0; k < d; ++k) {
         Floats own[kRows], own_score[kRows], sums[kRows];
         unroll<height>([&](auto r) FASTBDL_LAMBDA {
           own[r] = splat(rows.x[i + r][k]);
-          own_score[r] = splat(Scores ? rows.score[i + r][k] : 0);
+          own_score[r] = splat(kScores ? rows.score[i + r][k] : 0);
           sums[r] = Floats{};
         });
         for (Index j = 0; j < width; j += kLanes) {
           Floats column = Both ? load(column_sums[k] + j) : Floats{};
           unroll<height>([&](auto r) FASTBDL_LAMBDA {
-            const Floats push = load(b[i + r] + j) * (own[r] - load(y[k] + j));
-            if constexpr (Scores) {
-              const Floats weight = load(a[i + r] + j);
-              sums[r] += weight * load(y_score[k] + j) + gain * push;
-              column += weight * own_score[r] - gain * push;
+            const Index at = (i + r) * kStride + j;
+            const Floats weight = load(b + at), difference = own[r] - load(y[k] + j);
+            if constexpr (kTerms == Terms::kShared) {
+              sums[r] += weight * (load(y_score[k] + j) + gain * difference);
+              column += weight * (own_score[r] - gain * difference);
+            } else if constexpr (kTerms == Terms::kSeparate) {
+              const Floats push = weight * (gain * difference);
+              sums[r] += load(a + at) * load(y_score[k] + j) + push;
+              column += load(a + at) * own_score[r] - push;
             } else {
-              sums[r] += gain * push;
-              column -= gain * push;
+              sums[r] += weight * (gain * difference);
             }
           });
           if (Both) store(column_sums[k] + j, column);
         }
         unroll<height>([&](auto r) FASTBDL_LAMBDA {
-          row_out[i + r][k] = (fresh ? 0 : row_out[i + r][k]) + sum_lanes(sums[r]);
+          row_out[i + r][k] = (fresh ? 0 : row_out[i + r][k]) + scale * sum_lanes(sums[r]);
         });
       }
     });
   }
-  for (Index j = 0; Both && j < b.columns; ++j) {
-    for (Index k = 0; k < d; ++k)
-      column_out[j][k] = (fresh ? 0 : column_out[j][k]) + column_sums[k][j];
+  for (Index k = 0; Both && k < d; ++k) {
+    for (Index j = 0; j < others; ++j) {
+      column_out[j][k] = (fresh ? 0 : column_out[j][k]) + scale * column_sums[k][j];
+    }
   }
 }
 
 }  // namespace
 
-Forces::Forces(Output a, Output b, float gain, Input spacing, bool is_kernel, bool diagonal,
-               Index columns)
-    : a_(a), b_(b), gain_(gain), diagonal_(diagonal), method_(Method::kAcrossPairs) {
-  if (columns <= kFewColumns) return;
-  for (Index i = 0; diagonal && i < b.rows; ++i) {
-    // A particle does not push itself. Multiplying by 0 keeps a NaN.
-    self_[i] = a.data ? a[i][i] : 0;
-    if (a.data) a[i][i] *= 0;
-    b[i][i] *= 0;
-  }
-  method_ = set_aside_close_pairs(spacing, is_kernel) ? Method::kProduct : Method::kDifferences;
-}
+Forces::Forces(Terms terms, Index rows, Index columns, Index d, bool diagonal, float scale,
+               float gain)
+    : terms_(terms),
+      diagonal_(diagonal),
+      scale_(scale),
+      gain_(gain),
+      a_(terms == Terms::kSeparate ? rows : 0, columns, kStride),
+      b_(rows, columns, kStride),
+      method_(d <= kFewColumns ? Method::kAcrossPairs : Method::kProduct) {}
 
-// Moves close pairs from the weights to a list and sums the rest. If they are many, changes
-// nothing.
-bool Forces::set_aside_close_pairs(Input spacing, bool is_kernel) {
-  // The particle nearest to one of the rows is unlikely to be an outlier.
-  const float sign = is_kernel ? -1 : 1;
+// The particle nearest to one of the rows is unlikely to be an outlier.
+void Forces::choose_centre(Input spacing, bool is_kernel) {
   const float* probe = spacing[spacing.rows / 2];
-  for (Index j = 1; j < spacing.columns; ++j) {
-    if (sign * probe[j] < sign * probe[centre_]) centre_ = j;
-  }
-  std::fill_n(column_mass_, round_up(b_.columns, kLanes), 0.0f);
-  for (Index i = 0; i < b_.rows; ++i) {
-    const float* row = spacing[i];
-    float* weights = b_[i];
-    const float limit = is_kernel ? -std::pow(row[centre_], kClose) : row[centre_] * kClose;
-    Floats mass{};
-    for_vectors(b_.columns, [&](Index j, Index count) FASTBDL_LAMBDA {
-      Floats weight = load(weights + j);
-      const Ints close = (sign * load(row + j, count) <= limit) & (weight != 0);
-      if (unsigned bits = lane_bits(close); __builtin_expect(bits != 0, 0)) {
-        for (; bits; bits &= bits - 1) {
-          const Index at = j + __builtin_ctz(bits);
-          close_.push_back({std::int32_t(i), std::int32_t(at), weights[at]});
-        }
-        weight = close ? 0 : weight;
-        store(weights + j, weight);
-      }
-      mass += weight;
-      store(column_mass_ + j, load(column_mass_ + j) + weight);
-    });
-    row_mass_[i] = gain_ * sum_lanes(mass);
-    if (Index(close_.size()) > b_.rows * b_.columns / 16) {
-      for (const Pair& pair : close_) b_[pair.i][pair.j] = pair.weight;
-      close_.clear();
-      return false;
-    }
-  }
-  for (Index j = 0; j < b_.columns; ++j) column_mass_[j] *= gain_;
-  return true;
+  const float* end = probe + spacing.columns;
+  centre_ = (is_kernel ? std::max_element(probe, end) : std::min_element(probe, end)) - probe;
+  std::fill_n(column_mass_, round_up(spacing.columns, kLanes), 0.0f);
+  std::fill_n(self_, spacing.rows, 0.0f);
 }
 
-void Forces::apply_side(Side own, Side other, const float* centre, bool transposed,
-                        float attraction, Output out, bool fresh) const {
-  const auto weights = [&](Output w) {
-    return transposed ? Strided{w.data, 1, w.stride} : Strided{w.data, w.stride, 1};
-  };
-  const Index depth = other.x.rows;
-  const float gain = gain_;
-  const float* mass = transposed ? column_mass_ : row_mass_;
-  const float* self = diagonal_ && a_.data ? self_ : nullptr;
-  const bool one_product = a_.data == b_.data && method_ == Method::kProduct;
+// The squared distance, or the kernel value, at which a pair counts as close.
+float Forces::close_limit(float to_centre, bool is_kernel) {
+  return is_kernel ? std::pow(to_centre, kClose) : to_centre * kClose;
+}
 
-  const Index most = std::min<Index>(kPackedValues / depth, 1024) / kTileColumns * kTileColumns;
+// Moves the weights in some lanes of the vector at (i, j) out of the product.
+void Forces::set_aside(Index i, Index j, unsigned lanes) {
+  for (lanes &= lane_bits(load(b_[i] + j) != 0); lanes; lanes &= lanes - 1) {
+    const Index column = j + __builtin_ctz(lanes);
+    if (diagonal_ && column == i) {
+      self_[i] = b_[i][i];  // A particle attracts itself, but does not push itself.
+    } else {
+      close_.push_back({std::int32_t(i), std::int32_t(column), b_[i][column]});
+    }
+    b_[i][column] *= 0;  // A NaN stays.
+  }
+}
+
+// Gives up on the product, and puts the weights back, once a sixteenth of the pairs are close.
+void Forces::finish_row(Index i, float mass) {
+  row_mass_[i] = mass;
+  if (Index(close_.size()) <= (i + 16) * b_.columns / 16) return;
+  for (const Pair& pair : close_) b_[pair.i][pair.j] = pair.weight;
+  for (Index row = 0; diagonal_ && row <= i; ++row) b_[row][row] += self_[row];
+  method_ = Method::kDifferences;
+}
+
+template <bool Transposed>
+void Forces::apply_side(Side own, Side other, const float* centre, float attraction, Output out,
+                        bool fresh) const {
+  using Weights = std::conditional_t<Transposed, Fixed<1, kStride>, Fixed<kStride, 1>>;
+  const Index depth = other.x.rows;
+  const float gain = scale_ * gain_, *mass = Transposed ? column_mass_ : row_mass_;
+  const bool product = method_ == Method::kProduct, merged = product && terms_ == Terms::kShared;
+
+  const Index most = std::min<Index>(kPackedValues / depth, kWidest) / kTileColumns * kTileColumns;
   const Index step = round_up(ceil_div(out.columns, ceil_div(out.columns, most)), kTileColumns);
   const Scratch<float> scratch(depth * step);
   float* packed = scratch.data();
   for (Index begin = 0; begin < out.columns; begin += step) {
-    const Range range{begin, std::min(step, out.columns - begin)};
-    const Side near = own.columns_in(range), far = other.columns_in(range);
-    const Output to = out.columns_in(range);
+    const Index width = std::min(step, out.columns - begin);
+    const Side near = own.columns_in({begin, width}), far = other.columns_in({begin, width});
+    const Output to = out.columns_in({begin, width});
     const float* c = centre + begin;
-    bool unwritten = fresh;
-    if (a_.data && !one_product && attraction != 0) {
-      pack(depth, range.size, packed, [=](Index j, Index k, Index count) FASTBDL_LAMBDA {
+    Input before = fresh ? Input{} : to;
+
+    if (!merged && terms_ != Terms::kRepulsion && attraction != 0) {
+      pack(depth, width, packed, [=](Index j, Index k, Index count) FASTBDL_LAMBDA {
         return attraction * load(far.score[j] + k, count);
       });
-      add_product(weights(a_), depth, packed, near, c, nullptr, self, to, unwritten);
-      unwritten = false;
+      multiply(Weights{terms_ == Terms::kShared ? b_.data : a_.data}, depth, packed,
+               {before, near, c, nullptr, nullptr, 0, 0}, to);
+      before = to;
     }
-    if (method_ == Method::kDifferences) {
-      pack(depth, range.size, packed,
+    if (!product) {
+      pack(depth, width, packed,
            [=](Index j, Index k, Index count) FASTBDL_LAMBDA { return load(far.x[j] + k, count); });
-      add_differences(weights(b_), depth, packed, near.x, gain, to, unwritten);
+      add_differences(Weights{b_.data}, depth, packed, near.x, gain, to, !before.data);
       continue;
     }
-    pack(depth, range.size, packed, [=](Index j, Index k, Index count) FASTBDL_LAMBDA {
-      const Floats pull = one_product ? attraction * load(far.score[j] + k, count) : Floats{};
-      return pull - gain * (load(far.x[j] + k, count) - load(c + k, count));
+    // Where a is b, one product serves both sums.
+    const auto with_pull = [=](Index j, Index k, Index count, Floats push) FASTBDL_LAMBDA {
+      return merged ? attraction * load(far.score[j] + k, count) + push : push;
+    };
+    pack(depth, width, packed, [=](Index j, Index k, Index count) FASTBDL_LAMBDA {
+      return with_pull(j, k, count, gain * (load(c + k, count) - load(far.x[j] + k, count)));
     });
-    add_product(weights(b_), depth, packed, near, c, mass, one_product ? self : nullptr, to,
-                unwritten);
+    multiply(Weights{b_.data}, depth, packed,
+             {before, near, c, mass, merged && diagonal_ ? self_ : nullptr, gain, attraction}, to);
     for (const Pair pair : close_) {
-      const Index i = transposed ? pair.j : pair.i, j = transposed ? pair.i : pair.j;
-      for_vectors(range.size, [&](Index k, Index count) FASTBDL_LAMBDA {
-        Floats force =
-            gain * pair.weight * (load(near.x[i] + k, count) - load(far.x[j] + k, count));
-        if (one_product) force += attraction * pair.weight * load(far.score[j] + k, count);
-        write(to[i] + k, force, count, false);
+      const Index i = Transposed ? pair.j : pair.i, j = Transposed ? pair.i : pair.j;
+      for_vectors(width, [&](Index k, Index count) FASTBDL_LAMBDA {
+        const Floats push = gain * (load(near.x[i] + k, count) - load(far.x[j] + k, count));
+        store(to[i] + k, load(to[i] + k, count) + pair.weight * with_pull(j, k, count, push),
+              count);
       });
     }
   }
@@ -251,17 +280,19 @@ void Forces::apply_side(Side own, Side other, const float* centre, bool transpos
 
 void Forces::apply(Side rows, Side columns, Output row_out, Output column_out, bool fresh,
                    bool lumped) const {
+  using enum Terms;
   const bool both = column_out.data != nullptr;
   if (method_ == Method::kAcrossPairs) {
-    const auto run = !a_.data ? across_pairs<false, false>
-                     : both   ? across_pairs<true, true>
-                              : across_pairs<true, false>;
-    return run(a_, b_, gain_, rows, columns, row_out, column_out, fresh);
+    auto run = across_pairs<kRepulsion, false>;
+    if (terms_ == kShared) run = both ? across_pairs<kShared, true> : across_pairs<kShared, false>;
+    if (terms_ == kSeparate)
+      run = both ? across_pairs<kSeparate, true> : across_pairs<kSeparate, false>;
+    return run(a_.data, b_.data, scale_, gain_, rows, columns, row_out, column_out, fresh);
   }
   const float* centre = columns.x[centre_];
   lumped &= both;
-  apply_side(rows, columns, centre, false, lumped ? 2 : 1, row_out, fresh);
-  if (both) apply_side(columns, rows, centre, true, lumped ? 0 : 1, column_out, fresh);
+  apply_side<false>(rows, columns, centre, lumped ? 2 * scale_ : scale_, row_out, fresh);
+  if (both) apply_side<true>(columns, rows, centre, lumped ? 0 : scale_, column_out, fresh);
 }
 
 }  // namespace fastbdl

@@ -24,14 +24,26 @@ struct Strided {
   FASTBDL_INLINE Strided transposed() const { return {data, column_stride, row_stride}; }
 };
 
+// As Strided, with strides that become constant offsets and leave the address registers free.
+template <Index RowStride, Index ColumnStride>
+struct Fixed {
+  static constexpr Index column_stride = ColumnStride;
+  const float* data;
+
+  FASTBDL_INLINE float operator()(Index i, Index j) const { return *from(i, j).data; }
+  FASTBDL_INLINE Fixed from(Index i, Index j) const {
+    return {data + i * RowStride + j * ColumnStride};
+  }
+};
+
 struct Product {
   FASTBDL_INLINE Floats operator()(Floats sum, Floats a, Floats b) const { return sum + a * b; }
 };
 
 // One tile: sums[r][v] = sum over k < depth of a(r, k) * (vector v of b's row k), in the order of
 // k. Ends with epilogue(row + r, column + v * kLanes, sums[r][v]).
-template <int Rows, int Vectors, class Epilogue, class Step = Product>
-FASTBDL_INLINE void gemm_tile(Index row, Index column, Index depth, Strided a, const float* b,
+template <int Rows, int Vectors, class Epilogue, class Step = Product, class Left = Strided>
+FASTBDL_INLINE void gemm_tile(Index row, Index column, Index depth, Left a, const float* b,
                               Index b_stride, Epilogue&& epilogue, Step step = {}) {
   Floats sums[Rows][Vectors] = {};
 #pragma GCC unroll 2
@@ -72,15 +84,20 @@ FASTBDL_INLINE void for_row_tiles(Index rows, Body&& body) {
   }
 }
 
+struct NoPrologue {
+  FASTBDL_INLINE void operator()(Index, Index, int) const {}
+};
+
 // The (rows, columns) product of a (rows, depth) and b (depth, columns), handed one vector at a
 // time to epilogue(row, column, vector). Rows of b must be readable up to a whole number of
-// vectors.
-template <class Epilogue, class Step = Product>
-void gemm(Index rows, Index columns, Index depth, Strided a, const float* b, Index b_stride,
-          Epilogue epilogue, Step step = {}) {
+// vectors. prologue(row, column, height) runs before each tile, in time to prefetch for it.
+template <class Epilogue, class Step = Product, class Prologue = NoPrologue, class Left = Strided>
+void gemm(Index rows, Index columns, Index depth, Left a, const float* b, Index b_stride,
+          Epilogue epilogue, Step step = {}, Prologue prologue = {}) {
   for (Index j = 0; j < columns; j += kTileColumns) {
     with_constant<kTileVectors>(ceil_div(columns - j, kLanes), [&](auto vectors) FASTBDL_LAMBDA {
       for_row_tiles(rows, [&](Index i, auto height) FASTBDL_LAMBDA {
+        prologue(i, j, height);
         gemm_tile<height, vectors>(i, j, depth, a.from(i, 0), b + j, b_stride, epilogue, step);
       });
     });
@@ -93,6 +110,14 @@ inline void transpose_block(const float* from, Index from_stride, Index rows, In
   for (Index i = 0; i < rows; i += kLanes) {
     for (Index j = 0; j < columns; j += kLanes) {
       Floats block[kLanes];
+      if (i + kLanes <= rows && j + kLanes <= columns) {
+        unroll<kLanes>([&](auto r)
+                           FASTBDL_LAMBDA { block[r] = load(from + (i + r) * from_stride + j); });
+        transpose(block);
+        unroll<kLanes>([&](auto r)
+                           FASTBDL_LAMBDA { store(to + (j + r) * to_stride + i, block[r]); });
+        continue;
+      }
       unroll<kLanes>([&](auto r) FASTBDL_LAMBDA {
         block[r] = i + r < rows ? load(from + (i + r) * from_stride + j, columns - j) : Floats{};
       });

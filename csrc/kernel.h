@@ -15,9 +15,16 @@ struct Kernel {
         precision(float(1 / (lengthscale * lengthscale))),
         exponent(float(-0.5 * M_LOG2E * precision)) {}
 
-  FASTBDL_INLINE Floats rbf_of(Floats distance) const { return exp2(distance * exponent); }
-  // Correctly rounded steps: an estimate's bias would not average out of the Stein discrepancy.
-  FASTBDL_INLINE Floats imq_of(Floats distance) const { return 1 / sqrt(1 + distance * precision); }
+  template <bool Imq, int N>
+  FASTBDL_INLINE void evaluate(const Floats (&distances)[N], Floats (&k)[N]) const {
+    if constexpr (Imq) {
+      // Correctly rounded steps: an estimate's bias would not average out of the Stein discrepancy.
+      unroll<N>([&](auto v) FASTBDL_LAMBDA { k[v] = 1 / sqrt(1 + distances[v] * precision); });
+    } else {
+      unroll<N>([&](auto v) FASTBDL_LAMBDA { k[v] = distances[v] * exponent; });
+      exp2(k);
+    }
+  }
 };
 
 }  // namespace fastbdl

@@ -32,15 +32,37 @@ Index count_up_to(const float* values, Index count, Key key) {
   return padded - sum_lanes(above[0] + above[1] + above[2] + above[3]);
 }
 
-// The key of this rank among values with keys in [low, high], by bisection: at a fraction of a
-// cycle for each value and step, that is several times faster than a quickselect.
+// Appends the lanes that are marked, and returns the new end.
+FASTBDL_INLINE float* append(float* end, Floats values, unsigned marks) {
+  store_marked(end, values, marks);
+  return end + __builtin_popcount(marks);
+}
+
+FASTBDL_INLINE unsigned within(Floats values, Key low, Key high) {
+  return lane_bits(~((Ints(values) < low) | (Ints(values) > high)));
+}
+
+// The key of this rank among the values, known to be in [low, high], by bisection: at a fraction of
+// a cycle for each value and step, that is several times faster than a quickselect.
 Key select(const float* values, Index count, Index rank, Key low, Key high) {
+  Index up_to_high = count, below_low = 0;
   while (low < high) {
     const Key middle = low + (high - low) / 2;
-    if (count_up_to(values, count, middle) > rank) {
-      high = middle;
+    const Index up_to_middle = count_up_to(values, count, middle);
+    if (up_to_middle > rank) {
+      high = middle, up_to_high = up_to_middle;
     } else {
-      low = middle + 1;
+      low = middle + 1, below_low = up_to_middle;
+    }
+    if (const Index left = up_to_high - below_low;
+        below_low > 0 && count > 256 && left < count / 6) {
+      const Scratch<float> rest(left + 4 * kLanes);
+      float* end = rest.data();
+      for (Index i = 0; i < count; i += kLanes) {
+        end = append(end, load(values + i), within(load(values + i), low, high));
+      }
+      std::fill_n(end, 4 * kLanes, kInfinity);
+      return select(rest.data(), end - rest.data(), rank - below_low, low, high);
     }
   }
   return low;
@@ -66,8 +88,7 @@ struct Census {
     std::mutex mutex;
     parallel_for(upper_tiles(blocks), threads, [&](Index tile) {
       const auto [rows, columns] = upper_tile(blocks, tile);
-      distances.with_tile(
-          rows, columns, [&, upper = rows == columns](Input values) { add(values, upper, mutex); });
+      add(distances.tile(rows, columns, Buffer(rows.size, columns.size)), rows == columns, mutex);
     });
     if (inside <= room) std::fill_n(&kept[inside], 4 * kLanes, kInfinity);
   }
@@ -76,21 +97,23 @@ struct Census {
     const Scratch<float> found(tile.rows * tile.columns + kLanes);
     float* end = found.data();
     Ints zero_counts{}, below_counts{}, nans{};
-    const auto step = [&, low = low, high = high](Floats v) FASTBDL_LAMBDA {
-      const Ints is_below = Ints(v) < low;
-      zero_counts -= v == 0;
-      below_counts -= is_below;
-      nans |= v != v;
-      const unsigned bits = lane_bits(~(is_below | (Ints(v) > high)));
-      store_marked(end, v, bits);
-      end += __builtin_popcount(bits);
-    };
     for (Index i = 0; i < tile.rows; ++i) {
-      const float* row = tile[i];
-      Index j = upper ? i + 1 : 0;
-      for (; j + kLanes <= tile.columns; j += kLanes) step(load(row + j));
-      const int rest = int(tile.columns - j);
-      if (rest > 0) step(lane_index() < rest ? load(row + j, rest) : kInfinity);
+      const Index skipped = upper ? i + 1 : 0;
+      const auto step = [&, row = tile[i] + skipped, low = low, high = high](
+                            Index j, Index count, auto vectors) FASTBDL_LAMBDA {
+        Floats values[vectors()];
+        unroll<vectors>([&](auto v) FASTBDL_LAMBDA {
+          values[v] = load(row + j + v * kLanes, count);
+          if (count < kLanes) values[v] = lane_index() < int(count) ? values[v] : kInfinity;
+          zero_counts -= Ints(values[v]) == 0;
+          below_counts -= Ints(values[v]) < low;
+          nans |= values[v] != values[v];
+        });
+        unroll<vectors>([&](auto v) FASTBDL_LAMBDA {
+          end = append(end, values[v], within(values[v], low, high));
+        });
+      };
+      for_groups(tile.columns - skipped, step);
     }
     const Index count = end - found.data();
     const std::lock_guard lock(mutex);

@@ -18,15 +18,25 @@ Strided strided(const AnyStrides& array, Index rows, Index columns) {
 Input row_major(Strided matrix, Output spare) {
   if (matrix.column_stride == 1) return {matrix.data, spare.rows, spare.columns, matrix.row_stride};
   if (matrix.row_stride == 1) {
-    transpose_block(matrix.data, matrix.column_stride, spare.columns, spare.rows, spare.data,
-                    spare.stride);
+    const Input source{matrix.data, spare.columns, spare.rows, matrix.column_stride};
+    for (Index j = 0; j < source.rows; j += kLanes) {
+      const Index end = std::min<Index>(j + kLanes, source.rows);
+      for (Index next = end; next < std::min<Index>(end + kLanes, source.rows); ++next) {
+        prefetch_row(source[next], source.columns);
+      }
+      transpose_block(source[j], source.stride, end - j, source.columns, spare.data + j,
+                      spare.stride);
+    }
     return spare;
   }
-  const Index distinct = matrix.row_stride == 0 ? 1 : spare.rows;
-  for (Index i = 0; i < distinct; ++i) {
-    for (Index j = 0; j < spare.columns; ++j) spare[i][j] = matrix(i, j);
+  for (Index i = 0; i < spare.rows; ++i) {
+    if (matrix.column_stride == 0) {
+      std::fill_n(spare[i], spare.columns, matrix(i, 0));
+    } else {
+      for (Index j = 0; j < spare.columns; ++j) spare[i][j] = matrix(i, j);
+    }
   }
-  return {spare.data, spare.rows, spare.columns, distinct == 1 ? 0 : spare.stride};
+  return spare;
 }
 
 void pair_gradient(Array<const float, 2> x_array, std::optional<Array<const float, 2>> y_array,
@@ -43,28 +53,34 @@ void pair_gradient(Array<const float, 2> x_array, std::optional<Array<const floa
 
   sweep_rows(
       x.rows, y.rows, x.columns, threads, [&](Range rows, Range others, Range columns, bool fresh) {
-        const Buffer weights(rows.size, others.size), spare(2 * rows.size, others.size);
-        const auto tile = [&](Strided from, Index slot) {
-          return row_major(from.from(rows.begin, others.begin),
-                           spare.rows_in({slot * rows.size, rows.size}));
+        Forces forces(Terms::kRepulsion, rows.size, others.size, x.columns,
+                      symmetric && rows == others, 1, gain);
+        const Buffer spare(2 * rows.size, others.size);
+        const auto tile = [&](Strided from, Output room) {
+          return row_major(from.from(rows.begin, others.begin), room);
         };
-        const Input values = tile(matrix, 0), direct = tile(grad, 1);
-        const Buffer mirror_spare(symmetric ? rows.size : 0, others.size);
-        const Input mirrored =
-            symmetric ? row_major(grad.transposed().from(rows.begin, others.begin), mirror_spare)
-                      : Input{};
-        for (Index i = 0; i < rows.size; ++i) {
-          for (Index j = 0; j < others.size; j += kLanes) {
-            const Index count = others.size - j;
-            Floats weight = load(direct[i] + j, count);
-            if (symmetric) weight += load(mirrored[i] + j, count);
+        const Input values = tile(matrix, spare.rows_in({0, rows.size}));
+        const Input direct =
+            tile(grad, symmetric ? spare.rows_in({rows.size, rows.size}) : forces.storage());
+        const Input mirrored = symmetric ? tile(grad.transposed(), forces.storage()) : Input{};
+        const auto weights = [=]<int N>(Index i, Index j, Index count, const Floats(&value)[N],
+                                        Floats(&)[N], Floats(&b)[N]) FASTBDL_LAMBDA {
+          unroll<N>([&](auto v) FASTBDL_LAMBDA {
+            const Index at = j + v * kLanes;
+            // These rows are far apart in memory, so the processor does not foresee the next ones.
+            __builtin_prefetch(direct[i + 4] + at);
+            __builtin_prefetch(values[i + 4] + at);
+            Floats weight = load(direct[i] + at, count);
+            if (symmetric) weight += load(mirrored[i] + at, count);
             // A NaN distance reaches every coordinate of the gradient.
-            const Floats value = load(values[i] + j, count);
-            store(weights[i] + j, is_kernel ? weight * value : weight + 0 * value);
-          }
+            b[v] = is_kernel ? weight * value[v] : weight + 0 * value[v];
+          });
+        };
+        if (is_kernel) {
+          forces.weigh<Terms::kRepulsion, true>(values, weights);
+        } else {
+          forces.weigh<Terms::kRepulsion, false>(values, weights);
         }
-        const Forces forces({}, weights, gain, values, is_kernel, symmetric && rows == others,
-                            x.columns);
         forces.apply({x.rows_in(rows).columns_in(columns), {}},
                      {y.rows_in(others).columns_in(columns), {}},
                      out.rows_in(rows).columns_in(columns), {}, fresh);

@@ -15,24 +15,31 @@ Index column_splits(Index tiles, Index rows, Index others, Index columns) {
 }
 
 void copy_rows(Input from, Output to) {
-  for (Index i = 0; i < to.rows; ++i) std::copy_n(from[i], to.columns, to[i]);
+  for (Index i = 0; i < to.rows; ++i) {
+    if (to.columns <= kBlock && i + 2 < to.rows) prefetch_row(to[i + 2], to.columns);
+    for_vectors(to.columns, [source = from[i], row = to[i]](Index j, Index count)
+                                FASTBDL_LAMBDA { store(row + j, load(source + j), count); });
+  }
 }
 
 void pair_matrix(Array<const float, 2> x_array, std::optional<Array<const float, 2>> y_array,
                  std::optional<double> lengthscale, Array<float, 2> out_array, int threads) {
-  const bool symmetric = !y_array;
-  const Input x = view(x_array), y = symmetric ? x : view(*y_array, y_array->shape(0), x.columns);
+  const Input x = view(x_array), y = !y_array ? x : view(*y_array, y_array->shape(0), x.columns);
   const Output out = view(out_array, x.rows, y.rows);
   const nb::gil_scoped_release release;
   prefer_huge_pages(out.data, out_array.nbytes());
   threads = threads_for(double(x.rows) * std::max<Index>(y.rows, 8) * (x.columns + 8) / 2, threads);
 
-  const Partition x_blocks(x.rows, kBlock), y_blocks(y.rows, kBlock);
+  // With few columns the cost is in writing the result, which is fastest in long rows. Direct
+  // differences give both of its halves the same bits.
+  const bool by_rows = x.columns <= kShallow / 2 && y.rows > kBlock,
+             symmetric = !y_array && !by_rows;
+  const Partition x_blocks(x.rows, by_rows ? 32 : kBlock),
+      y_blocks(y.rows, by_rows ? 1024 : kBlock);
   const Index tiles = symmetric ? upper_tiles(x_blocks) : x_blocks.count * y_blocks.count;
   const auto ranges = [&](Index tile) {
-    // Neighbouring tasks lie in different rows, so that threads fault in different pages.
     if (symmetric) return upper_tile(x_blocks, tile);
-    return std::pair(x_blocks[tile % x_blocks.count], y_blocks[tile / x_blocks.count]);
+    return std::pair(x_blocks[tile / y_blocks.count], y_blocks[tile % y_blocks.count]);
   };
   const auto compute = [&](Index tile, Range columns, Output to) {
     const auto [rows, others] = ranges(tile);
@@ -46,9 +53,15 @@ void pair_matrix(Array<const float, 2> x_array, std::optional<Array<const float,
     if (lengthscale) {
       const Kernel kernel(*lengthscale, false);
       for (Index i = 0; i < rows.size; ++i) {
-        for (Index j = diagonal ? i / kLanes * kLanes : 0; j < others.size; j += kLanes) {
-          store(values[i] + j, kernel.rbf_of(load(values[i] + j)));
-        }
+        const Index skipped = diagonal ? i / kLanes * kLanes : 0;
+        float* row = values[i] + skipped;
+        for_groups(others.size - skipped, [&](Index j, Index, auto vectors) FASTBDL_LAMBDA {
+          Floats distances[vectors()], k[vectors()];
+          unroll<vectors>([&](auto v)
+                              FASTBDL_LAMBDA { distances[v] = load(row + j + v * kLanes); });
+          kernel.evaluate<false>(distances, k);
+          unroll<vectors>([&](auto v) FASTBDL_LAMBDA { store(row + j + v * kLanes, k[v]); });
+        });
       }
     }
     if (diagonal) mirror(values);

@@ -56,27 +56,40 @@ void check_signals() {
 
 void run_tasks(Index tasks, int threads, void (*run)(const void*, Index), const void* body) {
   const auto caller = std::this_thread::get_id();
-  std::atomic<Index> next{0};
+  // Each thread starts on its own run of tasks, and then helps with the others'. Kernels that cut
+  // their data alike thus find it in the same core's cache, and threads fault in different pages.
+  struct alignas(64) Cursor {
+    std::atomic<Index> next;
+  };
+  const int team = tasks > 1 ? std::max(threads, 1) : 1;
+  const auto start_of = [&](int member) { return ceil_div(tasks * member, team); };
+  const Scratch<Cursor> cursors(team);
+  for (int member = 0; member < team; ++member) new (&cursors[member]) Cursor{start_of(member)};
   std::atomic<bool> failed{false};
   std::exception_ptr failure;
-  const auto work = [&] {
+  const auto work = [&](int member) {
     try {
       const bool is_caller = std::this_thread::get_id() == caller;
-      for (Index task; !failed && (task = next++) < tasks;) {
-        if (is_caller) check_signals();
-        const FlushDenormals flush;
-        run(body, task);
+      for (int turn = 0; turn < team; ++turn) {
+        const int owner = (member + turn) % team;
+        const Index end = start_of(owner + 1);
+        for (Index task; !failed && (task = cursors[owner].next++) < end;) {
+          if (is_caller) check_signals();
+          const FlushDenormals flush;
+          run(body, task);
+        }
       }
     } catch (...) {
       if (!failed.exchange(true)) failure = std::current_exception();
     }
   };
-  if (tasks > 1 && threads > 1) {
-    // The whole team even for fewer tasks: libgomp ends and restarts threads when its size changes.
-#pragma omp parallel num_threads(threads)
-    work();
+  if (team == 1) {
+    work(0);
   } else {
-    work();
+    // The whole team even for fewer tasks: libgomp ends and restarts threads when its size changes.
+#pragma omp parallel num_threads(team)
+#pragma omp for schedule(static, 1) nowait
+    for (int member = 0; member < team; ++member) work(member);
   }
   if (failure) std::rethrow_exception(failure);
 }

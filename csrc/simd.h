@@ -12,8 +12,13 @@
 #include <immintrin.h>
 #endif
 
-#define FASTBDL_INLINE inline __attribute__((always_inline))
+// The builds that only test would take many minutes to compile with everything inlined.
+#if defined(FASTBDL_WIDE) || defined(__SANITIZE_ADDRESS__)
+#define FASTBDL_LAMBDA
+#else
 #define FASTBDL_LAMBDA __attribute__((always_inline))
+#endif
+#define FASTBDL_INLINE inline FASTBDL_LAMBDA
 
 namespace fastbdl {
 
@@ -58,9 +63,18 @@ FASTBDL_INLINE void with_constant(Index count, Body&& body) {
 FASTBDL_INLINE Floats splat(float value) { return value - Floats{}; }
 FASTBDL_INLINE Floats to_floats(Ints v) { return __builtin_convertvector(v, Floats); }
 FASTBDL_INLINE Floats abs(Floats v) { return Floats(Ints(v) & 0x7fffffff); }
+
 // Both return b if either side is NaN: pass the value that may be NaN second.
+#if defined(__AVX512F__)
+FASTBDL_INLINE Floats min(Floats a, Floats b) { return _mm512_maskz_min_ps(0xffff, a, b); }
+FASTBDL_INLINE Floats max(Floats a, Floats b) { return _mm512_maskz_max_ps(0xffff, a, b); }
+#elif defined(__AVX2__) && !defined(FASTBDL_WIDE)
+FASTBDL_INLINE Floats min(Floats a, Floats b) { return _mm256_min_ps(a, b); }
+FASTBDL_INLINE Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+#else
 FASTBDL_INLINE Floats min(Floats a, Floats b) { return a < b ? a : b; }
 FASTBDL_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
+#endif
 
 FASTBDL_INLINE Ints lane_index() {
   return []<int... I>(std::integer_sequence<int, I...>) {
@@ -68,13 +82,14 @@ FASTBDL_INLINE Ints lane_index() {
   }(std::make_integer_sequence<int, kLanes>{});
 }
 
+// Unlike memcpy, a store through this type tells the compiler that only floats have changed.
+typedef float UnalignedFloats __attribute__((vector_size(4 * kLanes), aligned(4)));
+
 FASTBDL_INLINE Floats load(const float* from) {
-  Floats v;
-  std::memcpy(&v, from, sizeof v);
-  return v;
+  return *reinterpret_cast<const UnalignedFloats*>(from);
 }
 
-FASTBDL_INLINE void store(float* to, Floats v) { std::memcpy(to, &v, sizeof v); }
+FASTBDL_INLINE void store(float* to, Floats v) { *reinterpret_cast<UnalignedFloats*>(to) = v; }
 
 // The first min(count, kLanes) values, then zeros. Touches no memory past them. count >= 0.
 FASTBDL_INLINE Floats load(const float* from, Index count) {
@@ -191,7 +206,9 @@ FASTBDL_INLINE void transpose(Floats (&rows)[kLanes]) {
 
 template <int Width = kLanes / 2>
 FASTBDL_INLINE float sum_lanes(Floats v) {
-  v = interleave<Width, false>(v, v) + interleave<Width, true>(v, v);
+  v += [&]<int... I>(std::integer_sequence<int, I...>) FASTBDL_LAMBDA {
+    return __builtin_shufflevector(v, v, (I ^ Width)...);
+  }(std::make_integer_sequence<int, kLanes>{});
   if constexpr (Width > 1) return sum_lanes<Width / 2>(v);
   return v[0];
 }

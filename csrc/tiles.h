@@ -11,6 +11,10 @@ namespace fastbdl {
 // Rows on each side of a tile. A float32 sum over this many terms loses at most 1e-5.
 inline constexpr Index kBlock = 256;
 
+// Up to this many columns, distances are direct differences: centring would cost more than it
+// saves.
+inline constexpr Index kShallow = 24;
+
 struct Range {
   Index begin, size;
   bool operator==(const Range&) const = default;
@@ -61,19 +65,56 @@ View<T> view(const Array<T, 2>& array, Index rows, Index columns) {
   return view(array);
 }
 
+// Calls body(k, count) for each vector of a row, with a constant count for the whole ones.
+template <class Body>
+FASTBDL_INLINE void for_vectors(Index columns, Body&& body) {
+  Index k = 0;
+  for (; k + kLanes <= columns; k += kLanes) body(k, kLanes);
+  if (k < columns) body(k, columns - k);
+}
+
+// Calls body(j, count, vectors) along a row: for groups of four whole vectors, then for single
+// ones. `vectors` is a compile-time constant, and `count` is the number of values in each.
+template <class Body>
+FASTBDL_INLINE void for_groups(Index columns, Body&& body) {
+  Index j = 0;
+  for (; j + 4 * kLanes <= columns; j += 4 * kLanes)
+    body(j, kLanes, std::integral_constant<int, 4>{});
+  for (; j < columns; j += kLanes) body(j, columns - j, std::integral_constant<int, 1>{});
+}
+
+// Calls body(j, vectors) for the register tiles that cover the columns [begin, end).
+template <class Body>
+FASTBDL_INLINE void for_tile_columns(Index begin, Index end, Body&& body) {
+  for (Index j = begin; j < end; j += kTileColumns) {
+    with_constant<kTileVectors>(ceil_div(end - j, kLanes),
+                                [&](auto vectors) FASTBDL_LAMBDA { body(j, vectors); });
+  }
+}
+
+// Rows of a large matrix are too far apart for the processor to foresee the next one.
+FASTBDL_INLINE void prefetch_row(const float* row, Index columns) {
+  for (Index k = 0; k < columns + 15; k += 16) __builtin_prefetch(row + k);
+}
+
 // A matrix in scratch memory whose rows are padded to whole vectors.
 struct Buffer : private Scratch<float>, Output {
   using Output::data;
   using Output::operator[];
 
-  Buffer(Index rows, Index columns)
-      : Scratch(rows * stride_for(columns)),
-        Output{Scratch::data(), rows, columns, stride_for(columns)} {}
+  Buffer(Index rows, Index columns, Index stride)
+      : Scratch(rows * stride), Output{Scratch::data(), rows, columns, stride} {}
   // An odd number of cache lines, so that a column does not fall into a few cache sets.
-  static Index stride_for(Index columns) { return 16 * (ceil_div(columns, 16) | 1); }
+  Buffer(Index rows, Index columns) : Buffer(rows, columns, 16 * (ceil_div(columns, 16) | 1)) {}
 };
 
-FASTBDL_INLINE Floats finite_or_nan(Floats v) { return v + v * 0.0f; }
+// The stride of a product's left side, whatever its size, so that the compiler knows it.
+inline constexpr Index kStride = kBlock + 16;
+
+template <class T>
+FASTBDL_INLINE T finite_or_nan(T v) {
+  return v + v * 0.0f;
+}
 
 // out[i][j] = |x[i] - y[j]|^2 within 1e-4 of its value, or NaN if that is not finite. `out` is
 // padded. With `upper`, x and y are the same rows, and only j >= i is defined.
@@ -91,14 +132,12 @@ class Distances {
   Distances(Input x, const std::optional<Array<const float, 2>>& stored)
       : x(x), stored(stored ? view(*stored, x.rows, x.rows) : Input{}) {}
 
-  // Calls body with the tile, whose rows need not be padded.
-  template <class Body>
-  void with_tile(Range rows, Range columns, Body&& body) const {
-    if (stored.data) return body(stored.rows_in(rows).columns_in(columns));
-    const Buffer tile(rows.size, columns.size);
-    distance_tile(x.rows_in(rows), x.rows_in(columns), rows == columns, tile);
-    if (rows == columns) mirror(tile);
-    body(tile);
+  // The stored tile, whose rows are not padded, or else `spare`, filled.
+  Input tile(Range rows, Range columns, Output spare) const {
+    if (stored.data) return stored.rows_in(rows).columns_in(columns);
+    distance_tile(x.rows_in(rows), x.rows_in(columns), rows == columns, spare);
+    if (rows == columns) mirror(spare);
+    return spare;
   }
 
   const Input x, stored;

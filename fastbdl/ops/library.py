@@ -55,31 +55,33 @@ def derivative_of(formula: Callable[..., Tensor]) -> dict[str, Any]:
     return {"setup_context": setup_context, "backward": backward}
 
 
-def is_real(*args: Any) -> bool:
-    """Whether the tensors among these hold memory of their own: not traced, batched or fake."""
-    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
-        return False
-    for arg in args:
-        if isinstance(arg, Tensor) and (
-            type(arg) not in _ORDINARY or arg.is_meta or not torch._C._has_storage(arg)
-        ):
-            return False
-    return True
+def _is_traced() -> bool:
+    return torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
+
+
+def _is_real(tensor: Tensor) -> bool:
+    return type(tensor) in _ORDINARY and not tensor.is_meta and torch._C._has_storage(tensor)
+
+
+def is_real(*tensors: Tensor) -> bool:
+    """Whether these hold memory of their own: not traced, batched or fake."""
+    return not _is_traced() and all(map(_is_real, tensors))
 
 
 def is_plain(*args: Any) -> bool:
     """Whether the tensors among these are real, and nothing records what is done with them."""
     if (
-        not is_real(*args)
+        _is_traced()
         or torch._C._len_torch_dispatch_stack()
-        or torch._C._get_tracing_state()
+        or torch._C._is_tracing()
         or torch._C._autograd._profiler_enabled()
         or forward_ad._current_level >= 0
     ):
         return False
-    recording = torch.is_grad_enabled()
     for arg in args:
-        if isinstance(arg, Tensor) and ((recording and arg.requires_grad) or arg.is_neg()):
+        if isinstance(arg, Tensor) and (
+            not _is_real(arg) or (arg.requires_grad and torch.is_grad_enabled()) or arg.is_neg()
+        ):
             return False
     return True
 
@@ -119,7 +121,7 @@ def define(
 
         def call(*args: Any) -> Any:
             if is_plain(*args):  # The dispatcher would add nothing but several microseconds.
-                return compute(*args)
+                return compute(*args)  # type: ignore[call-arg]
             if backward is not None and (
                 torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
             ):

@@ -42,7 +42,8 @@ def _check_fits(x: Tensor, y: Tensor | None) -> None:
     if needed > free:
         raise ValueError(
             f"x gives a {n:,} x {m:,} matrix of {needed / 1e9:,.1f} GB, but {free / 1e9:,.1f} GB "
-            "are free. svgd_direction, median_lengthscale and kernel_stein_discrepancy never store it"
+            "are free. svgd_direction, median_lengthscale and "
+            "kernel_stein_discrepancy never store it"
         )
 
 

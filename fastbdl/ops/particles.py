@@ -14,7 +14,7 @@ Lengthscale = float | Tensor | Literal["median"]
 
 KERNELS = ("rbf", "imq")
 # Within these, l^2 and the squared distances that matter beside it are normal numbers.
-_LENGTHSCALES = {torch.float32: (1e-15, 1e18), torch.float64: (1e-145, 1e150)}
+_LENGTHSCALES = {torch.float32: (1e-15, 1e15), torch.float64: (1e-145, 1e145)}
 
 
 def check_particles(x: Any) -> None:
@@ -47,7 +47,7 @@ def _check_range(name: str, value: float, dtype: torch.dtype) -> None:
 
 
 def as_lengthscale(lengthscale: Any, x: Tensor) -> Tensor | None:
-    """A user's lengthscale as a 0-d tensor like x, a working tensor, or None for the median rule."""
+    """A user's lengthscale as a 0-d tensor like the working x, or None for the median rule."""
     if isinstance(lengthscale, str):
         if lengthscale != "median":
             raise ValueError(f'lengthscale must be "median" or a number, got {lengthscale!r}')

@@ -182,7 +182,10 @@ def _stein_forces(
     attraction: float,
     repulsion: float,
 ) -> Tensor:
-    """out[i] += sum_j attraction k score[j] + repulsion b (x[i] - x[j]). Returns the trace's sum."""
+    """out[i] += sum_j attraction k score[j] + repulsion b (x[i] - x[j]).
+
+    Returns the sum of `stein_trace` where the two factors differ, as they do in the Stein kernel.
+    """
     trace = x.new_zeros((), dtype=wide_dtype(x))
     for i, j, tile in _distance_tiles(x, distances):
         k, slope = kernel_and_slope(tile, lengthscale, kernel)
@@ -214,8 +217,8 @@ def stein_sum(
 ) -> Tensor:
     """0-d, in `wide_dtype`: the Stein kernel summed over all n^2 pairs.
 
-    That is sum_ij k score[i].score[j] + 2 b score[i].(x[i] - x[j]) + `stein_trace`. Near convergence
-    these terms almost cancel, so rounding must be unbiased and long sums wide.
+    That is sum_ij k score[i].score[j] + 2 b score[i].(x[i] - x[j]) + `stein_trace`. Near
+    convergence these terms almost cancel, so rounding must be unbiased and long sums wide.
     """
     forces = _accumulator(x, len(x))
     trace = _stein_forces(x, score, lengthscale, kernel, distances, forces, 1, 2)
