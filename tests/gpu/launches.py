@@ -8,7 +8,9 @@ from functools import partial
 
 import torch
 
-from fastbdl.backends.triton import pairwise
+from fastbdl.backends.noise import Noise
+from fastbdl.backends.triton import errors, mlp, pairwise, sampling, training
+from tests.backends.test_errors import make_chain
 
 
 def meta(*shape, dtype=torch.float32):
@@ -28,7 +30,30 @@ def pairwise_calls(n, d):
         yield partial(pairwise.direction, x, x, scale, kernel, stored, x)
 
 
+def sampling_calls(d):
+    noise = Noise(2**64 - 1, first_draw=2**40)
+    yield partial(sampling.sample, meta(d), meta(d), 3, noise)
+    yield partial(sampling.noise_dot, meta(3, d), noise)
+
+
+def network_calls(*widths):
+    chain, d = make_chain(widths)
+    x, labels, noise = meta(100, widths[0]), meta(100, dtype=torch.int64), Noise(1)
+    for count in (errors.count_errors, errors.count_row_errors):
+        yield partial(count, meta(d), meta(d), x, labels, chain, 3, noise)
+    gaussian = meta(2, d)
+    arguments = (x, labels, chain, noise, 1.0, 0.5, gaussian, labels[:1])
+    yield partial(training.surrogate_gradient, gaussian, *arguments)
+    arguments = (meta(3, 2, d), meta(d), [d], [0.1], 1.0, (0.1, 0.1), meta(1, 2))
+    yield partial(training.update, gaussian, gaussian, *arguments)
+    yield partial(mlp.mlp_cross_entropy, meta(3, d), x, chain, labels)
+
+
 def every_kind():
+    for d in (1, 4096):
+        yield from sampling_calls(d)
+    for widths in [(1, 7, 2), (784, 20, 4), (13, 50, 1), (784, 600, 600, 12)]:
+        yield from network_calls(*widths)
     odd = [(7, 2), (301, 3), (1001, 7), (9, 16833), (31, 101), (63, 101), (101, 753), (6001, 31)]
     even = [
         (8192, 2),

@@ -49,7 +49,19 @@ SETTINGS: dict[str, dict[int, Setting]] = {
         8: {"WIDTH": 8, "ROWS": 8, "TILE": 128, "DEPTH": 0, "num_warps": 4, "num_stages": 1},
         9: {"WIDTH": 0, "ROWS": 64, "TILE": 64, "DEPTH": 16, "num_warps": 4, "num_stages": 2},
     },
+    "normals": {
+        256: {"DRAWS": 16, "BLOCKS": 16, "num_warps": 4},
+        1024: {"DRAWS": 1, "BLOCKS": 256, "num_warps": 4},
+    },
+    # By the outputs of the widest layer.
+    "layers": {
+        32: {"ROWS": 64, "UNITS": 32, "DEPTH": 16, "num_warps": 4, "num_stages": 3},
+        64: {"ROWS": 128, "UNITS": 64, "DEPTH": 16, "num_warps": 8, "num_stages": 3},
+    },
     # For any size.
+    "drawn_layers": {0: {"ROWS": 64, "UNITS": 32, "DEPTH": 16, "num_warps": 4, "num_stages": 2}},
+    "weight_gradients": {0: {"TILE": 64, "DEPTH": 16, "num_warps": 4, "num_stages": 3}},
+    "update": {0: {"BLOCK": 1024, "num_warps": 8}},
     "add_splits": {0: {"SPLITS": 64, "BLOCK": 32, "num_warps": 4}},
     "sample_pairs": {0: {"PAIRS": 512, "DEPTH": 8, "num_warps": 8}},
     "bracket": {0: {"SAMPLES": 2**14, "num_warps": 16}},
