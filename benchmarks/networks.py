@@ -138,3 +138,10 @@ def jax_gradients(case):
 def to_jax(tensors):
     jax = pytest.importorskip("jax")
     return jax.tree.map(lambda tensor: jax.numpy.asarray(tensor.numpy()), tensors)
+
+
+def jitted(function, *tensors):
+    """A call of the jitted function on these tensors that waits for its result."""
+    jax = pytest.importorskip("jax")
+    function, arrays = jax.jit(function), to_jax(tensors)
+    return lambda: jax.block_until_ready(function(*arrays))

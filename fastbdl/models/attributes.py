@@ -1,12 +1,14 @@
 """What a module holds besides its parameters and buffers, and whether that differs or changes."""
 
+import pickle
+import random
 from collections.abc import Iterator
 from functools import partial
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
-from torch import Tensor, nn
+from torch import Generator, Tensor, nn
 
 from fastbdl.models.copying import HOOKS, closure_values
 from fastbdl.models.storage import digest
@@ -60,6 +62,9 @@ def summarise(value: Any, skip: frozenset[int] = frozenset(), depth: int = 5) ->
         return digest(value)
     if isinstance(value, np.ndarray):
         return digest(value.tobytes())
+    if isinstance(value, random.Random | np.random.Generator | np.random.RandomState | Generator):
+        state = value.get_state() if isinstance(value, Generator) else pickle.dumps(value)
+        return digest(state)
     name = getattr(value, "__qualname__", type(value).__name__)
     parts: Any
     if isinstance(value, FunctionType):

@@ -79,6 +79,7 @@ def copy_module(model: nn.Module, replace: Mapping[int, Tensor] | None = None) -
     for parameter in model.parameters():
         if not nn.parameter.is_lazy(parameter) and parameter._backward_hooks:
             twin = copies[id(parameter)]
-            for hook in () if twin._backward_hooks else parameter._backward_hooks.values():
-                twin.register_hook(hook)
+            if isinstance(twin, nn.Parameter) and not twin._backward_hooks:
+                for hook in parameter._backward_hooks.values():
+                    twin.register_hook(hook)
     return clone

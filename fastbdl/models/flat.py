@@ -1,6 +1,5 @@
 """A user's module as a function of flat weight vectors."""
 
-import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from itertools import compress
@@ -19,6 +18,7 @@ from fastbdl.models.attributes import (
 )
 from fastbdl.models.copying import copy_module
 from fastbdl.models.layout import Inputs, Layout, bind, flatten, named_tensors
+from fastbdl.models.probes import without_vmap_warnings
 from fastbdl.models.routes import Plan, Planner, Route, global_hooks
 
 _MOST_PLANS = 256
@@ -59,14 +59,13 @@ class FlatModel(nn.Module):
         self.particles: int | None = None
         self.last_plan: Plan | None = None
         self._fingerprint = fingerprint(model)
-        self._originals = weakref.WeakValueDictionary({id(p): p for p in model.parameters()})
-        self._planner, self._plans = Planner(), dict[Any, Plan]()
+        self._planner, self._plans = Planner(model.parameters()), dict[Any, Plan]()
         self._modes = self._read_modes()
         for position, tensor in enumerate(self.layout.tensors[len(self.layout.entries) :]):
             self.register_buffer(f"state{position}", tensor.detach()[None])
 
     def __getstate__(self) -> dict[str, Any]:
-        caches = {"_originals": {}, "_planner": Planner(), "_plans": {}, "last_plan": None}
+        caches = {"_planner": Planner(), "_plans": {}, "last_plan": None}
         return super().__getstate__() | caches
 
     @property
@@ -208,7 +207,6 @@ class FlatModel(nn.Module):
             [tensor[0] for tensor in self._state()],
             inputs,
             particles=len(flat),
-            originals=dict(self._originals),
             loop_reason=differ if len(self.layouts) > 1 else None,
         )
         if plan.has_memory and self.particles and len(self.layouts) < self.particles:
@@ -247,19 +245,26 @@ class FlatModel(nn.Module):
         layout = self.layouts[i if len(self.layouts) > 1 else 0]
         if plan.has_memory and self.particles is None:
             layout = layout.fork()
-        return layout.run(weights, self._one_state(i), *inputs)
+        return layout.run(weights, self._one_state(i), *inputs, rebuild=plan.rebuilds)
 
     def run_chunk(self, plan: Plan, start: int, weights: list[Tensor], inputs: Inputs) -> Any:
         """The outputs of the particles from `start` on, with these weights, in one vmap call."""
         args, kwargs = tree_map_only(Tensor, torch.clone, inputs) if plan.writes_inputs else inputs
         state, dims = self._state_of(start, len(weights[0]))
-        return torch.vmap(
+        run = torch.vmap(
             lambda weights, state: self.layout.run(weights, state, args, kwargs),
             in_dims=(0, dims),
             randomness="different",
-        )(weights, state)
+        )
+        with without_vmap_warnings():
+            return run(weights, state)
 
     def forward(self, flat: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():  # The route is chosen by running the module for real.
+            return torch.compiler.disable(self._forward)(flat, args, kwargs)
+        return self._forward(flat, args, kwargs)
+
+    def _forward(self, flat: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         inputs = self.bind(flat, args, kwargs)
         plan = self.plan_bound(flat, inputs)
         split = self.layout.split
@@ -306,7 +311,7 @@ class FlatModel(nn.Module):
         """What `record` describes, with the code of new `models`: one, or one a particle."""
         layouts = [_restore_layout(next(models), record, classes) for classes in record["classes"]]
         self = cls(layouts[0].module)
-        self.layouts = layouts
+        self.layouts += layouts[1:]
         self.load(record)
         return self
 

@@ -1,6 +1,7 @@
 """Where a module's tensors lie in a flat vector, and how to run the module on other tensors."""
 
 import inspect
+import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -112,22 +113,36 @@ class Layout:
             for hook in (weight._backward_hooks or {}).values()
         ]
         self._sizes = [entry.size for entry in self.entries]
+        self._find_places()
+
+    def _find_places(self) -> None:
         positions = {id(tensor): position for position, tensor in enumerate(self.tensors)}
         # Each place that holds a tensor, so a tied weight is replaced under all its names.
         self._places: list[tuple[Any, str, int]] = [
             (table, key, positions[id(tensor)])
-            for part in module.modules()
+            for part in self.module.modules()
             for table in (part._parameters, part._buffers)
             for key, tensor in table.items()
             if tensor is not None
         ]
+        # Two threads would otherwise run on each other's weights.
+        self._lock = threading.RLock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Layout, (self.module,)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Layout":
         return self.fork()
 
-    def fork(self) -> "Layout":
-        """A layout with its own attributes. It shares the tensors, which are only placeholders."""
-        return Layout(copy_module(self.module, {id(tensor): tensor for tensor in self.tensors}))
+    def fork(self, tensors: list[Tensor] | None = None) -> "Layout":
+        """A layout with its own attributes, around `tensors` or around the same placeholders."""
+        twin = object.__new__(Layout)
+        vars(twin).update(vars(self), tensors=tensors or self.tensors)
+        replace = dict(zip(map(id, self.tensors), twin.tensors, strict=True))
+        with self._lock:
+            twin.module = copy_module(self.module, replace)
+        twin._find_places()
+        return twin
 
     def shapes(self) -> dict[str, dict[str, tuple[int, ...]]]:
         """The shape of each tensor by name, under "weights" and "state"."""
@@ -151,23 +166,32 @@ class Layout:
         state: Sequence[Tensor],
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
+        *,
+        rebuild: bool = False,
     ) -> Any:
-        """Call the module with these tensors in the places of its own. It may update `state`."""
+        """Call the module with these tensors in the places of its own. It may update `state`.
+
+        `rebuild` calls a new copy instead, which holds them everywhere and for good. That serves a
+        module that reaches a weight through a list or a closure, or runs again in `backward`.
+        """
         tensors = [*weights, *state]
+        if rebuild:
+            return self.fork(tensors).run(weights, state, args, kwargs)
         for position, hook in self.gradient_hooks:
             if tensors[position].requires_grad:
                 tensors[position].register_hook(hook)
-        try:
-            for table, key, position in self._places:
-                table[key] = tensors[position]
-            output = self.module(*args, **kwargs)
-            for table, key, position in self._places if state else ():
-                if position >= len(weights) and table[key] is not tensors[position]:
-                    _keep_assignment(key, table[key], tensors[position])
-            return output
-        finally:
-            for table, key, position in self._places:
-                table[key] = self.tensors[position]
+        with self._lock:
+            try:
+                for table, key, position in self._places:
+                    table[key] = tensors[position]
+                output = self.module(*args, **kwargs)
+                for table, key, position in self._places if state else ():
+                    if position >= len(weights) and table[key] is not tensors[position]:
+                        _keep_assignment(key, table[key], tensors[position])
+                return output
+            finally:
+                for table, key, position in self._places:
+                    table[key] = self.tensors[position]
 
     def build(self, weights: Sequence[Tensor], state: Sequence[Tensor]) -> nn.Module:
         """An ordinary module with copies of these tensors."""
@@ -176,7 +200,8 @@ class Layout:
             new = value.detach().clone()
             is_parameter = isinstance(old, nn.Parameter)
             replace[id(old)] = nn.Parameter(new, old.requires_grad) if is_parameter else new
-        return copy_module(self.module, replace)
+        with self._lock:
+            return copy_module(self.module, replace)
 
 
 def _keep_assignment(name: str, value: Tensor | None, buffer: Tensor) -> None:

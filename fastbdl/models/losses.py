@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from fastbdl.models import tracing
 from fastbdl.models.data import class_labels, fit_shape
+from fastbdl.models.routes import global_hooks
 from fastbdl.models.seeds import seeded
 
 LossFn = Callable[[Any, Any], Tensor]
@@ -41,7 +42,7 @@ def stock_kind(loss_fn: Any) -> str | None:
     if not isinstance(loss_fn, nn.Module):
         return _KINDS.get(loss_fn) if type(loss_fn) is type(F.mse_loss) else None
     altered = loss_fn._forward_hooks or loss_fn._forward_pre_hooks or "forward" in vars(loss_fn)
-    return None if altered else _KINDS.get(type(loss_fn))
+    return None if altered or global_hooks()[0] else _KINDS.get(type(loss_fn))
 
 
 def check_loss(loss_fn: Any) -> None:

@@ -13,7 +13,7 @@ from fastbdl.models.flat import FlatModel
 from fastbdl.models.gradients import Gradients
 from fastbdl.models.layout import has_lazy_tensors, materialize, named_tensors
 from fastbdl.models.losses import LossFn
-from fastbdl.models.routes import Route
+from fastbdl.models.routes import Route, global_hooks
 from fastbdl.models.seeds import derive_seed, resolve_seed, seeded
 from fastbdl.ops.checks import check_count, check_floats
 
@@ -172,6 +172,12 @@ class Particles(nn.Module):
     def route(self) -> Route:
         """How the last call ran, and why. Before any call, how rows of features would run."""
         return Route("loop", "it has lazy layers") if self._lazy else self.model.route(self.flat)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # A global hook belongs on the models. Here it would be applied to their outputs again.
+        if global_hooks()[0] and not (self._forward_hooks or self._forward_pre_hooks):
+            return self.forward(*args, **kwargs)
+        return super().__call__(*args, **kwargs)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         self.materialize(*args, **kwargs)

@@ -44,6 +44,8 @@ class Trace:
     operations: list[Operation] = field(default_factory=list)
     output: Any = None
     unseen: str | None = None
+    # Whether saved tensors went through hooks, as they do under activation checkpointing.
+    packs_saved_tensors: bool = False
 
     def sizes(self) -> list[int]:
         """How many values each operation wrote."""
@@ -89,6 +91,10 @@ def _other_generators() -> tuple[Any, ...]:
     return random.getstate(), numpy_state[1].tobytes(), numpy_state[2:]
 
 
+def _saved_tensor_hooks() -> Any:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
 def record(call: Callable[[], Any]) -> Trace:
     """Run `call` and return its trace."""
     trace = Trace()
@@ -96,8 +102,9 @@ def record(call: Callable[[], Any]) -> Trace:
     def note(name: str, _: Any) -> None:
         if name in _UNSEEN:
             trace.unseen = f"it calls Tensor.{name}"
+        trace.packs_saved_tensors |= _saved_tensor_hooks() != outer_hooks
 
-    generators = _other_generators()
+    generators, outer_hooks = _other_generators(), _saved_tensor_hooks()
     with _Functions(note), _Operations(trace.operations.append):
         trace.output = call()
     if _other_generators() != generators:
@@ -113,15 +120,17 @@ def keeps_tensors(call: Callable[[], Any]) -> bool:
     return any(reference() is not None for reference in made)
 
 
-def has_custom_backward(output: Any) -> bool:
-    """Whether the graph under `output` holds an `autograd.Function`."""
+def custom_functions(output: Any) -> set[str]:
+    """The name of each `autograd.Function` in the graph under `output`."""
     pending = [tensor.grad_fn for tensor in tensors_in(output)]
     seen = set()
     while pending:
         node = pending.pop()
-        if isinstance(node, torch.autograd.function.BackwardCFunction):
-            return True
         if node is not None and node not in seen:
             seen.add(node)
             pending.extend(parent for parent, _ in node.next_functions)
-    return False
+    return {
+        type(node).__name__.removesuffix("Backward")
+        for node in seen
+        if isinstance(node, torch.autograd.function.BackwardCFunction)
+    }

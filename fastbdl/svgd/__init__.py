@@ -6,13 +6,14 @@ from fastbdl.svgd.kernels import IdentityKernelWarning
 from fastbdl.svgd.likelihoods import GaussianLikelihood
 from fastbdl.svgd.optimizer import SVGD
 from fastbdl.svgd.predictive import CategoricalMixture, GaussianMixture
-from fastbdl.svgd.priors import GaussianPrior, HierarchicalPrior
+from fastbdl.svgd.priors import CollapseWarning, GaussianPrior, HierarchicalPrior
 from fastbdl.svgd.sampler import sample_svgd
 from fastbdl.svgd.trainer import train_svgd
 
 __all__ = [
     "SVGD",
     "CategoricalMixture",
+    "CollapseWarning",
     "Fit",
     "GaussianLikelihood",
     "GaussianMixture",

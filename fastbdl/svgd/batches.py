@@ -8,7 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+)
 
 from fastbdl.models.data import Rows, indexed_rows, labelled_rows, split_batch
 from fastbdl.models.storage import digest
@@ -89,11 +95,11 @@ class Batches:
             # Batches of one size, near enough: a last batch of one row would be mostly noise.
             return torch.randperm(len(self.rows), device="cpu").tensor_split(self._count)
         # A loader first draws a seed for its workers; without that the shuffle would differ.
-        torch.empty((), dtype=torch.int64, device="cpu").random_(generator=loader.generator)
+        _draw_seed(loader.generator)
         sampler = loader.batch_sampler
         if type(sampler) is not BatchSampler:
             return [_as_indices(batch) for batch in sampler]
-        return _as_indices(sampler.sampler).split(sampler.batch_size)[: self._count]
+        return _epoch_order(sampler.sampler).split(sampler.batch_size)[: self._count]
 
     def settings(self) -> dict[str, Any]:
         """What tells these batches from others. A dataset is known by a sample of its items."""
@@ -108,6 +114,22 @@ class Batches:
             "the number of batches": self._count,
             "the batching": batching,
         }
+
+
+def _epoch_order(sampler: Any) -> Tensor:
+    """What iterating the sampler gives. In Python that can take longer than a row's gradient."""
+    if type(sampler) is SequentialSampler:
+        return torch.arange(len(sampler), device="cpu")
+    if type(sampler) is not RandomSampler or sampler.generator is not None:
+        return _as_indices(sampler)
+    generator = torch.Generator().manual_seed(int(_draw_seed(None)))
+    return torch.randperm(len(sampler.data_source), generator=generator, device="cpu")[
+        : len(sampler)
+    ]
+
+
+def _draw_seed(generator: torch.Generator | None) -> Tensor:
+    return torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator)
 
 
 def _as_indices(values: Any) -> Tensor:

@@ -1,5 +1,6 @@
 """Priors over a network's flat weight vector."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -37,6 +38,10 @@ class LearntPrecision:
         check_positive("rate", self.rate)
 
 
+class CollapseWarning(UserWarning):
+    """A learnt weight precision has pulled the weights to zero."""
+
+
 class HierarchicalPrior(LearntPrecision):
     """Each weight is N(0, 1 / precision), and each particle learns its own precision.
 
@@ -44,6 +49,9 @@ class HierarchicalPrior(LearntPrecision):
     Jacobian in it:
 
         log p(w, u) = (d / 2 + shape) u - (|w|^2 / 2 + rate) exp(u) + constant
+
+    With far more weights than particles, SVGD seeks the mode of this density, which on little or
+    noisy data is w = 0. Choose the length of training on held-out rows; a collapse warns.
 
     >>> HierarchicalPrior()
     HierarchicalPrior(shape=1.0, rate=0.1)
@@ -59,6 +67,19 @@ def check_prior(prior: Any) -> None:
         raise TypeError(
             "prior must be a GaussianPrior(std), a HierarchicalPrior(), a torch distribution, a "
             f"function from weights (n, d) to log densities (n,), or None, got {prior!r}"
+        )
+
+
+def warn_of_collapse(prior: HierarchicalPrior, precisions: Any, size: int) -> None:
+    """Warn if the particles' precisions are near the value that `size` zero weights would give."""
+    precision = precisions.median().item()
+    if size > len(precisions) and precision > (size / 2 + prior.shape) / prior.rate / 2:
+        warnings.warn(
+            f"HierarchicalPrior has pulled the weights to zero, with a precision of "
+            f"{precision:.0f}, so the networks may predict a constant. Unless the data holds no "
+            "signal, use fewer epochs, a lower lr or a GaussianPrior",
+            CollapseWarning,
+            stacklevel=3,
         )
 
 

@@ -98,7 +98,10 @@ class Run:
         self._total_loss += loss
         self._batch += 1
 
-    def _end_epoch(self) -> None:
+    def train_epoch(self, after_step: Callable[[], Any] = lambda: None) -> None:
+        for inputs, y in self._remaining_batches():
+            self._step(inputs, y)
+            after_step()
         if not self._batch:
             raise ValueError(
                 f"dataloader must give a batch in each epoch, got none in {self.epoch}"
@@ -115,10 +118,7 @@ class Run:
         total, done = epochs * len(self.batches), self.stepper.step
         with tqdm(desc=label, total=total, initial=done, unit="step", disable=not progress) as bar:
             while self.epoch < epochs:
-                for inputs, y in self._remaining_batches():
-                    self._step(inputs, y)
-                    bar.update()
-                self._end_epoch()
+                self.train_epoch(bar.update)
                 if progress:
                     loss, route = self.history["loss"][-1], self.particles.route.name
                     bar.set_postfix_str(f"epoch {self.epoch}, loss {loss:.4g}, {route}", False)

@@ -21,7 +21,13 @@ from fastbdl.svgd.faults import NonFiniteError
 from fastbdl.svgd.fit import Fit, factory, residual_std
 from fastbdl.svgd.kernels import Kernel
 from fastbdl.svgd.likelihoods import REGRESSION, link_of
-from fastbdl.svgd.priors import GaussianPrior, Prior, check_prior
+from fastbdl.svgd.priors import (
+    GaussianPrior,
+    HierarchicalPrior,
+    Prior,
+    check_prior,
+    warn_of_collapse,
+)
 from fastbdl.svgd.resuming import Resumer
 from fastbdl.svgd.run import Run
 from fastbdl.svgd.stepper import MakeOptimizer, Schedule, Stepper
@@ -119,6 +125,8 @@ def train_svgd(
                     buffer.copy_(saved)
                 error.last_good = _fit(run, stepper.previous, loss_fn, None)
                 raise
+            if isinstance(prior, HierarchicalPrior):
+                warn_of_collapse(prior, target.precisions(stepper.x)[1], target.size)
             reseed("residuals")
             return _fit(run, stepper.x, loss_fn, batches.rows)
 

@@ -4,7 +4,9 @@ import random
 import warnings
 
 import torch
+import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 
 class Net(nn.Module):
@@ -42,6 +44,11 @@ def patch_forward(model):
 
 def hook_using_a_sibling(model):
     model[0].register_forward_hook(lambda _, __, out: out + model[2].weight.sum())
+
+
+def capture_weight(model):
+    weight = model[0].weight
+    model[0].forward = lambda x: F.linear(x, weight.tanh())
 
 
 def tied():
@@ -164,6 +171,12 @@ MODELS = {
     ),
     "weight hook": (changed(lambda m: m[0].weight.register_hook(lambda g: 3 * g)), X, LOOP),
     "patched forward": (changed(patch_forward), X, UNFUSED),
+    "weight in a closure": (changed(capture_weight), X, LOOP),
+    "activation checkpointing": (
+        lambda: Net(lambda m, x: checkpoint(m.b, m.a(x), use_reentrant=False)),
+        X,
+        LOOP,
+    ),
     "linear subclass": (lambda: Doubled(4, 3), X, UNFUSED),
     "frozen": (changed(lambda m: m[0].requires_grad_(False)), X, UNFUSED),
     "batch norm": (lambda: mlp(nn.BatchNorm1d(6)), X, UNFUSED),

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import fastbdl
 from fastbdl import GaussianLikelihood, GaussianPrior, HierarchicalPrior, NonFiniteError, Particles
 from fastbdl.datasets import SineNet, sine_data
+from fastbdl.svgd import CollapseWarning
 from fastbdl.svgd.target import Target
 from tests.svgd.problems import (
     assert_moments,
@@ -114,6 +115,12 @@ def test_learns_the_noise_and_the_weights_precision(scale):
     assert fit.noise_std.mean().item() == pytest.approx(0.2 * scale, rel=0.1)
     energy = scale**2 * (1.5**2 + 1 + 0.3**2) / 2 + 0.1
     assert fit.weight_precision.mean().item() == pytest.approx(2.5 / energy, rel=0.3)
+
+
+def test_warns_when_a_hierarchical_prior_takes_the_weights_to_zero():
+    x, y = torch.randn(30, 100), torch.randn(30)
+    with pytest.warns(CollapseWarning, match="weights to zero"):
+        train((x, y), MSE, 200, 3, nn.Linear, 100, 1, prior=HierarchicalPrior(), lr=0.1, seed=0)
 
 
 def test_the_history_describes_each_epoch():
