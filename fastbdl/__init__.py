@@ -15,6 +15,8 @@ from fastbdl.svgd import (
     train_svgd,
 )
 
+__version__ = "0.1.0"
+
 __all__ = [
     "SVGD",
     "Fit",

@@ -126,8 +126,8 @@ def kernel_stein_discrepancy(
     non-convergence in many dimensions (Gorham & Mackey 2017).
 
     >>> x = torch.tensor([[3.0, 0.0]])
-    >>> kernel_stein_discrepancy(x, -x, lengthscale=1.0) ** 2   # |score|^2 + d / l^2
-    tensor(11.)
+    >>> kernel_stein_discrepancy(x, -x, lengthscale=1.0)  # the root of |score|^2 + d / l^2
+    tensor(3.3166)
     """
     operands = _operands(x, score, lengthscale, kernel)
     return in_dtype_of(_kernel_stein_discrepancy(*operands), x, score)
