@@ -1,5 +1,6 @@
 """The `measure` fixture, and the table that sets each case beside its peers and its floor."""
 
+import os
 import time
 from collections import defaultdict
 
@@ -14,10 +15,34 @@ _cases = defaultdict(dict)
 
 def pytest_addoption(parser):
     parser.addoption("--seconds", type=float, default=0.5, help="time spent on each measurement")
+    parser.addoption("--device", choices=["cpu", "cuda"], default="cpu", help="where to run")
+
+
+def _device(config):
+    return torch.device(config.getoption("--device"))
+
+
+def pytest_configure(config):
+    # JAX would otherwise use any GPU that it finds, take most of its memory, and round to TF32.
+    os.environ["JAX_PLATFORMS"] = _device(config).type
+    os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    torch.backends.cudnn.allow_tf32 = False
+
+
+@pytest.fixture(autouse=True)
+def device(request):
+    """The device under test. New tensors land on it until the timing starts."""
+    device = _device(request.config)
+    if device.type != "cpu":
+        torch.set_default_device(device)
+    yield device
+    torch.set_default_device(None)
+    torch.cuda.empty_cache()  # JAX may need the room.
 
 
 @pytest.fixture
-def measure(benchmark, request):
+def measure(benchmark, request, device):
     """measure(case, name, call, operations=, nbytes=, error=) times one implementation of a case.
 
     Name ours "fastbdl", and give it the least operations and bytes that the case needs.
@@ -25,11 +50,13 @@ def measure(benchmark, request):
     """
 
     def run(case, name, call, *, operations=0, nbytes=0, error=None):
+        torch.set_default_device(None)  # It would slow every torch function.
+        call = hardware.waiting(call, device)
         result = call()
         info = {"error": None if error is None else float(error(result))}
         del result
         if name == OURS:
-            info["floor"] = hardware.floor(operations, nbytes)
+            info["floor"] = hardware.floor(operations, nbytes, device)
         start = time.perf_counter()
         call()
         rounds = request.config.getoption("--seconds") / (time.perf_counter() - start)
@@ -54,12 +81,14 @@ def _cell(result):
     return f"{result['time'] * 1e3:.3g}{error}"
 
 
-def pytest_terminal_summary(terminalreporter):
+def pytest_terminal_summary(terminalreporter, config):
     write = terminalreporter.write_line
     if not _cases:
         return
-    write(f"\n{hardware.describe()}\nMedian ms (error against float64)\n")
-    write("| case | fastbdl | peers | floor | speed-up | over floor | 3x or 1.4x |")
+    device = _device(config)
+    goal = 2 if device.type == "cuda" else 3
+    write(f"\n{hardware.describe(device)}\nMedian ms (error against float64)\n")
+    write(f"| case | fastbdl | peers | floor | speed-up | over floor | {goal}x or 1.4x |")
     write("| --- " * 7 + "|")
     for case, results in _cases.items():
         ours = results.get(OURS)
@@ -75,6 +104,6 @@ def pytest_terminal_summary(terminalreporter):
             f"{ours['floor'] * 1e3:.3g}" if ours["floor"] else "",
             f"{speedup:.1f}x" if peers else "",
             f"{excess:.2f}x" if ours["floor"] else "",
-            "met" if speedup >= 3 or excess <= 1.4 else "missed" if peers else "",
+            "met" if speedup >= goal or excess <= 1.4 else "missed" if peers else "",
         ]
         write(f"| {' | '.join(cells)} |")
