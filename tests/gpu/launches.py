@@ -9,7 +9,7 @@ from functools import partial
 import torch
 
 from fastbdl.backends.noise import Noise
-from fastbdl.backends.triton import errors, mlp, pairwise, sampling, training
+from fastbdl.backends.triton import errors, mlp, pairwise, sampling, training, updates
 from tests.backends.test_errors import make_chain
 
 
@@ -30,10 +30,11 @@ def pairwise_calls(n, d):
         yield partial(pairwise.direction, x, x, scale, kernel, stored, x)
 
 
-def sampling_calls(d):
+def elementwise_calls(d):
     noise = Noise(2**64 - 1, first_draw=2**40)
     yield partial(sampling.sample, meta(d), meta(d), 3, noise)
     yield partial(sampling.noise_dot, meta(3, d), noise)
+    yield partial(updates.adam_ascent, *[meta(3, d)] * 4, 0.9, 0.99, 0.1, 1.0, meta(3, d))
 
 
 def network_calls(*widths):
@@ -51,7 +52,7 @@ def network_calls(*widths):
 
 def every_kind():
     for d in (1, 4096):
-        yield from sampling_calls(d)
+        yield from elementwise_calls(d)
     for widths in [(1, 7, 2), (784, 20, 4), (13, 50, 1), (784, 600, 600, 12)]:
         yield from network_calls(*widths)
     odd = [(7, 2), (301, 3), (1001, 7), (9, 16833), (31, 101), (63, 101), (101, 753), (6001, 31)]

@@ -106,7 +106,8 @@ class Sweep:
         for grid, first, last in self._launches(0):
             launch(
                 layers.forward, grid, *self.buffers, x, weights, variance, noise, plan.table,
-                first, last, self.rows, plan.width, x_step, step, units, ALIGN=align, **self.setting,
+                first, last, self.rows, plan.width, x_step, step, units,
+                ALIGN=align, **self.setting,
             )  # fmt: skip
 
     def _launches(self, lag: int) -> list[tuple[tuple[int, int], int, int]]:

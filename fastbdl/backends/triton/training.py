@@ -114,8 +114,8 @@ def update(
     uploaded = torch.tensor(scales, dtype=torch.float32, device="cpu").to(device, non_blocking=True)
     launch(
         _update, (len(sizes) * parts,),
-        gaussian, grad, state, center, _edges(tuple(sizes), device), uploaded, out, len(center), parts,
-        float(kl_weight), float(rates[0]), float(rates[1]), **setting,
+        gaussian, grad, state, center, _edges(tuple(sizes), device), uploaded, out,
+        len(center), parts, float(kl_weight), float(rates[0]), float(rates[1]), **setting,
     )  # fmt: skip
     totals[:, 0].zero_()
     totals += out.sum(1)

@@ -1,0 +1,46 @@
+"""The elementwise passes of an SVGD step in Triton. `reference/updates.py` defines them."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+# For the usual priors this is two torch ops, which start sooner than one Triton kernel.
+from fastbdl.backends.reference.updates import posterior_score
+from fastbdl.backends.triton.launching import ceil_div, launch, pick
+
+__all__ = ["adam_ascent", "posterior_score"]
+
+
+@triton.jit
+def _adam_ascent(
+    x, direction, mean, square, out, size, first_rate, second_rate, rate, correction,
+    BLOCK: tl.constexpr,
+):  # fmt: skip
+    """out = x + rate mean / (sqrt(square) correction + 1e-8), after updating both moments."""
+    i = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    inside = i < size
+    slope = tl.load(direction + i, inside, 0.0)
+    first, second = tl.load(mean + i, inside, 0.0), tl.load(square + i, inside, 0.0)
+    first += (slope - first) * first_rate
+    second = second * (1 - second_rate) + slope * slope * second_rate
+    step = rate * first / (tl.sqrt(second) * correction + 1e-8)
+    tl.store(out + i, tl.load(x + i, inside, 0.0) + step, inside)
+    tl.store(mean + i, first, inside)
+    tl.store(square + i, second, inside)
+
+
+def adam_ascent(
+    x: Tensor,
+    direction: Tensor,
+    mean: Tensor,
+    square: Tensor,
+    beta1: float,
+    beta2: float,
+    rate: float,
+    correction: float,
+    out: Tensor,
+) -> None:
+    setting, size = pick("update"), x.numel()
+    factors = map(float, (1 - beta1, 1 - beta2, rate, correction))
+    grid = (ceil_div(size, setting["BLOCK"]),)
+    launch(_adam_ascent, grid, x, direction, mean, square, out, size, *factors, **setting)
