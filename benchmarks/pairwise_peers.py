@@ -19,9 +19,10 @@ def squared_distances(xp, x, y=None):
 
 
 def _median_rule(xp, squared):
-    rows, columns = (
-        torch.triu_indices(*squared.shape, 1) if xp is torch else xp.triu_indices(len(squared), 1)
-    )
+    if xp is torch:
+        rows, columns = torch.triu_indices(*squared.shape, 1, device=squared.device)
+    else:
+        rows, columns = xp.triu_indices(len(squared), 1)
     return xp.sqrt(xp.median(squared[rows, columns]) / (2 * math.log(len(squared))))
 
 
@@ -99,7 +100,7 @@ def error_against_float64(exact):
         result = (
             result.detach().cpu() if torch.is_tensor(result) else torch.tensor(np.asarray(result))
         )
-        expected = exact()
+        expected = exact().cpu()
         return (result - expected).abs_().max() / expected.abs().max()
 
     return error

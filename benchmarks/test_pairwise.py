@@ -31,16 +31,16 @@ def shapes(values):
 def inputs(n, d, clustered=False):
     """Particles about 1 apart, or two such clusters 1,000 apart, and scores."""
     generator = torch.Generator().manual_seed(0)
-    x, score = torch.randn(2, n, d, generator=generator) / d**0.5
+    x, score = torch.randn(2, n, d, generator=generator, device="cpu") / d**0.5
     if clustered:
         x[::2] += 1000 * score[0]
-    return x, score
+    return x.to(torch.get_default_device()), score.to(torch.get_default_device())
 
 
 @lru_cache(1)
 def exact(op, n, d, clustered=False):
     result = op(*(tensor.double() for tensor in inputs(n, d, clustered)))
-    return result[-1] if isinstance(result, tuple) else result
+    return (result[-1] if isinstance(result, tuple) else result).cpu()
 
 
 def run(measure, case, peer, n, d, ours, formula, *, operations, nbytes, clustered=False):

@@ -73,6 +73,7 @@ def use_backend(name: str) -> Iterator[None]:
     """Force "triton", "native" or "reference" in this thread.
 
     `FASTBDL_BACKEND` does so for a process. An op that a forced backend cannot run raises.
+    Backward passes on CUDA run on autograd's own threads, which only the variable reaches.
 
     >>> import fastbdl
     >>> with fastbdl.use_backend("reference"):
