@@ -137,7 +137,7 @@ def jax_gradients(case):
 
 def to_jax(tensors):
     jax = pytest.importorskip("jax")
-    return jax.tree.map(lambda tensor: jax.numpy.asarray(tensor.numpy()), tensors)
+    return jax.tree.map(lambda tensor: jax.numpy.asarray(tensor.cpu().numpy()), tensors)
 
 
 def jitted(function, *tensors):

@@ -74,7 +74,7 @@ def compiled_epoch(case, particles, x, y):
 
     def epoch():
         nonlocal state
-        for index in torch.randperm(len(x)).split(case.batch):
+        for index in torch.randperm(len(x), device=x.device).split(case.batch):
             state = step(state, x[index], y[index])
 
     return epoch
@@ -91,7 +91,7 @@ def eager_epoch(case, particles, x, y, loss_fn):
     i, j = torch.triu_indices(case.n, case.n, 1)
 
     def epoch():
-        for index in torch.randperm(len(x)).split(case.batch):
+        for index in torch.randperm(len(x), device=x.device).split(case.batch):
             grads = torch.autograd.grad(
                 each_loss(forward(weights, x[index]), y[index]).sum(), tensors
             )

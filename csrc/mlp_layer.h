@@ -50,9 +50,21 @@ inline void forward_product(const Layer& layer, const float* flat, Panels h, Blo
   const Floats least =
       splat(layer.activation == Activation::kRelu ? 0 : -std::numeric_limits<float>::infinity());
   const Strided weight{flat + layer.weight, layer.inputs, 1};
+  Index done = 0;
+  if (layer.outputs == 1 && h.panel_stride == kTileColumns) {
+    // A lone unit has too few sums in a panel to hide the latency of a multiply-add.
+    const auto finish = [=](Index, Index row, Floats sum)
+                            FASTBDL_LAMBDA { store(z + row, max(least, sum + *bias)); };
+    for (; done + 8 * kLanes <= block.padded(); done += 8 * kLanes) {
+      gemm_tile<1, 8>(0, done, layer.inputs, weight, h.data + done, h.stride, finish);
+    }
+    for (; done + 4 * kLanes <= block.padded(); done += 4 * kLanes) {
+      gemm_tile<1, 4>(0, done, layer.inputs, weight, h.data + done, h.stride, finish);
+    }
+  }
   const Index step = left_rows(layer.outputs, layer.inputs);
   for (Index first = 0; first < layer.outputs; first += step) {
-    for (Index row = 0; row < block.rows; row += kTileColumns) {
+    for (Index row = done; row < block.rows; row += kTileColumns) {
       gemm(std::min(step, layer.outputs - first), std::min<Index>(kTileColumns, block.rows - row),
            layer.inputs, weight.from(first, 0), h.panel(row), h.stride,
            [=, bias = bias + first * bias_step, to = z + first * stride + row](
@@ -76,6 +88,16 @@ void backward_product(const Layer& layer, const float* flat, const float* dz, Bl
          });
   };
   const float* weight = flat + layer.weight;
+  if (layer.outputs == 1) {  // With nothing to sum, setting up tiles would be most of the work.
+    for (Index unit = 0; unit < layer.inputs; ++unit, kept += stride, dh += stride) {
+      const Floats factor = splat(weight[unit]);
+#pragma GCC unroll 4
+      for (Index row = 0; row < block.rows; row += kLanes) {
+        store(dh + row, gate(factor * load(dz + row), kept + row));
+      }
+    }
+    return;
+  }
   if (layer.inputs * layer.outputs <= kLeftValues) {
     return multiply(0, layer.inputs, {weight, 1, layer.inputs});
   }

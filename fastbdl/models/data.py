@@ -29,17 +29,12 @@ def as_tensor(value: Any) -> Any:
 
 def move(values: Any, like: Tensor) -> Any:
     """Nested tensors or arrays on the device of `like`, the floating-point ones in its dtype."""
-
-    def convert(value: Any) -> Any:
-        value = as_tensor(value)
-        if not isinstance(value, Tensor):
-            return value
-        dtype = like.dtype if value.is_floating_point() else value.dtype
-        if value.dtype == dtype and value.device == like.device:
-            return value
-        return value.to(like.device, dtype)
-
-    return convert(values) if isinstance(values, Tensor) else tree_map(convert, values)
+    if not isinstance(values, Tensor):
+        return tree_map_only(Tensor, partial(move, like=like), tree_map(as_tensor, values))
+    dtype = like.dtype if values.dtype.is_floating_point else values.dtype
+    if values.dtype is dtype and ((values.is_cpu and like.is_cpu) or values.device == like.device):
+        return values
+    return values.to(like.device, dtype)
 
 
 def class_labels(target: Tensor, outputs: int, shape: Sequence[int] | None = None) -> Tensor:

@@ -18,7 +18,7 @@ from fastbdl.models.attributes import (
 )
 from fastbdl.models.copying import copy_module
 from fastbdl.models.layout import Inputs, Layout, bind, flatten, named_tensors
-from fastbdl.models.probes import without_vmap_warnings
+from fastbdl.models.probes import fit_for_vmap
 from fastbdl.models.routes import Plan, Planner, Route, global_hooks
 
 _MOST_PLANS = 256
@@ -162,7 +162,7 @@ class FlatModel(nn.Module):
 
     def bind(self, flat: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs:
         """The arguments that the module gets for these inputs."""
-        return bind(self.layout.module, flat, args, kwargs)
+        return bind(self.layouts[0].module, flat, args, kwargs)
 
     def route(self, flat: Tensor) -> Route:
         """How the last call ran. Before any, how rows as wide as the first Linear would run."""
@@ -185,8 +185,8 @@ class FlatModel(nn.Module):
         else:
             leaves, structure = tree_flatten(inputs)
             shapes = (*map(_signature, leaves), str(structure))
-        device = flat.device
-        autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
+        device = "cpu" if flat.is_cpu else flat.device.type
+        autocast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
         key = (shapes, flat.shape[0], flat.dtype, device, autocast, self._modes, global_hooks())
         plan = self._plans.get(key)
         if plan is None and fused.under_transform():
@@ -256,7 +256,7 @@ class FlatModel(nn.Module):
             in_dims=(0, dims),
             randomness="different",
         )
-        with without_vmap_warnings():
+        with fit_for_vmap():
             return run(weights, state)
 
     def forward(self, flat: Tensor, /, *args: Any, **kwargs: Any) -> Any:

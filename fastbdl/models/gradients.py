@@ -1,11 +1,12 @@
 """Each particle's loss on one batch and its gradient, by the route that the model takes."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fastbdl.backends import mlp
+from fastbdl.backends.graphs import replayed
 from fastbdl.models import fused, losses
 from fastbdl.models.data import move
 from fastbdl.models.flat import FlatModel
@@ -21,49 +22,27 @@ _OUTPUT_VALUES = 2**22
 _MOST_LOSSES = 16
 
 
-class Gradients:
-    """Computes `loss_and_grad` for one model, and remembers what it learnt about each loss."""
+class Task(NamedTuple):
+    """A model, a route and a loss that fit batches of one shape."""
 
-    def __init__(self, model: FlatModel) -> None:
-        self._model = model
-        self._losses: dict[Any, tuple[Loss, Plan]] = {}
+    model: FlatModel
+    plan: Plan
+    loss: Loss
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_losses": {}}
-
-    def __call__(self, flat: Tensor, loss_fn: LossFn, x: Any, y: Any) -> tuple[Tensor, Tensor]:
+    def __call__(self, flat: Tensor, inputs: Inputs, y: Any) -> tuple[Tensor, Tensor]:
         """Losses (n,) and gradients shaped as `flat`, which may have columns past the model's d."""
-        inputs = self._model.bind(flat, (x,), {})
-        plan = self._model.plan_bound(flat, inputs)
-        y = move(y, flat)
-        loss = self._fit_loss(flat, loss_fn, plan, inputs, y)
+        _, plan, loss = self
         loss.check(y)
         y = loss.clean(y)
         if plan.chain is not None and (result := _on_kernel(flat, plan, loss, inputs[0][0], y)):
             return result
         with torch.inference_mode(False), torch.enable_grad():
-            route = self._unfused if plan.chain is None else _fused
-            return route(flat.detach(), plan, loss, inputs, y)
+            if plan.chain is None:
+                return self._unfused(flat.detach(), inputs, y)
+            return _fused(flat.detach(), plan, loss, inputs, y)
 
-    def _fit_loss(self, flat: Tensor, loss_fn: LossFn, plan: Plan, inputs: Inputs, y: Any) -> Loss:
-        if loss := losses.stock_loss(loss_fn, plan.output, y):
-            return loss
-        key = (id(loss_fn), id(plan), *((t.shape, t.dtype) for t in tensors_in(y)))
-        if key not in self._losses:
-            if len(self._losses) >= _MOST_LOSSES:
-                del self._losses[next(iter(self._losses))]
-            with torch.inference_mode(False), torch.enable_grad():
-                with seeded(0, flat.device), torch.no_grad():
-                    args, kwargs = losses.copies(inputs)
-                    output = self._model.module(flat[0])(*args, **kwargs)
-                # Holding the function and the plan keeps their ids from being reused.
-                self._losses[key] = losses.custom_loss(loss_fn, output, y), plan
-        return self._losses[key][0]
-
-    def _unfused(
-        self, flat: Tensor, plan: Plan, loss: Loss, inputs: Inputs, y: Any
-    ) -> tuple[Tensor, Tensor]:
-        model, layout = self._model, self._model.layout
+    def _unfused(self, flat: Tensor, inputs: Inputs, y: Any) -> tuple[Tensor, Tensor]:
+        model, layout, plan, loss = self.model, self.model.layout, self.plan, self.loss
         values, grad = flat.new_empty(len(flat)), torch.empty_like(flat)
         grad[:, layout.size :] = 0
         weights, slots = layout.split(flat.data), layout.split(grad)
@@ -82,6 +61,38 @@ class Gradients:
         return values, grad
 
 
+class Gradients:
+    """Prepares `loss_and_grad` for one model, and remembers what it learnt about each loss."""
+
+    def __init__(self, model: FlatModel) -> None:
+        self._model = model
+        self._losses: dict[Any, tuple[Loss, Plan]] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_losses": {}}
+
+    def prepare(self, flat: Tensor, loss_fn: LossFn, x: Any, y: Any) -> tuple[Task, Inputs, Any]:
+        """The task for arguments like these, and the inputs and the target to call it with."""
+        inputs, y = self._model.bind(flat, (x,), {}), move(y, flat)
+        plan = self._model.plan_bound(flat, inputs)
+        return Task(self._model, plan, self._fit_loss(flat, loss_fn, plan, inputs, y)), inputs, y
+
+    def _fit_loss(self, flat: Tensor, loss_fn: LossFn, plan: Plan, inputs: Inputs, y: Any) -> Loss:
+        if loss := losses.stock_loss(loss_fn, plan.output, y):
+            return loss
+        key = (id(loss_fn), id(plan), *((t.shape, t.dtype) for t in tensors_in(y)))
+        if key not in self._losses:
+            if len(self._losses) >= _MOST_LOSSES:
+                del self._losses[next(iter(self._losses))]
+            with torch.inference_mode(False), torch.enable_grad():
+                with seeded(0, flat.device), torch.no_grad():
+                    args, kwargs = losses.copies(inputs)
+                    output = self._model.module(flat[0])(*args, **kwargs)
+                # Holding the function and the plan keeps their ids from being reused.
+                self._losses[key] = losses.custom_loss(loss_fn, output, y), plan
+        return self._losses[key][0]
+
+
 def _on_kernel(
     flat: Tensor, plan: Plan, loss: Loss, x: Tensor, y: Tensor
 ) -> tuple[Tensor, Tensor] | None:
@@ -94,9 +105,9 @@ def _on_kernel(
     shape = (rows.shape[0], chain.outputs)
     if kernel == losses.SQUARED_ERROR:
         target = working(y if y.shape == shape else y.reshape(shape)).contiguous()
-        values, grad = mlp.mlp_squared_error(weights, rows, chain, target)
+        values, grad = replayed(mlp.mlp_squared_error, weights, rows, chain, target)
     elif plan.output.shape == shape:
-        values, grad = mlp.mlp_cross_entropy(weights, rows, chain, y.contiguous())
+        values, grad = replayed(mlp.mlp_cross_entropy, weights, rows, chain, y.contiguous())
     else:
         return None
     if grad.dtype != flat.dtype:

@@ -127,12 +127,13 @@ class _Labelled(Loss):
             )
         is_plain = getattr(loss_fn, "weight", None) is None and self._ignored < 0
         is_plain &= not getattr(loss_fn, "label_smoothing", 0)
-        self.kernel = kind if is_plain and output.ndim == 2 else None
+        self._plain_kernel = kind if is_plain and output.ndim == 2 else None
 
     def clean(self, target: Tensor) -> Tensor:
         return fit_shape(target, self._shape).long()
 
     def check(self, target: Tensor) -> None:
+        self.kernel = self._plain_kernel
         if target.dtype == torch.int64:
             low, high = target.aminmax()
             if int(low) >= 0 and int(high) < self._classes:

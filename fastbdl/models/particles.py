@@ -191,7 +191,9 @@ class Particles(nn.Module):
         """
         if self._lazy:
             self.materialize(x)
-        return self.gradients(self.flat, loss_fn, x, y)
+        flat = self.flat
+        task, inputs, y = self.gradients.prepare(flat, loss_fn, x, y)
+        return task(flat, inputs, y)
 
     def module(self, i: int) -> nn.Module:
         """Particle i as an ordinary module, which shares nothing with these particles."""

@@ -17,11 +17,20 @@ from fastbdl.models.tracing import keeps_tensors, tensors_in
 
 
 @contextmanager
-def without_vmap_warnings() -> Iterator[None]:
-    """vmap warns where it loops over one operation. The user did not ask for vmap."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", message="There is a performance drop")
-        yield
+def fit_for_vmap() -> Iterator[None]:
+    """Turns off two things that torch does under vmap, which the user did not ask for.
+
+    It warns where it loops over one operation; and as batched weights seem to need no gradient,
+    attention layers take an inference path that has none.
+    """
+    has_fast_path = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message="There is a performance drop")
+            yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(has_fast_path)
 
 
 def _with_gradient(output: Any, flat: Tensor) -> list[Tensor]:
@@ -108,7 +117,7 @@ class Probe:
             lambda weights, state: self.layout.run(weights, state, args, kwargs),
             randomness=randomness,
         )
-        with seeded(0, flat.device), without_vmap_warnings():
+        with seeded(0, flat.device), warnings.catch_warnings(action="ignore"), fit_for_vmap():
             return _with_gradient(run(self.layout.split(flat), state), flat) + state
 
     def vmap_obstacle(self, is_random: bool) -> str | None:

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from itertools import accumulate, chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -18,9 +20,11 @@ from torch.utils.data import (
 
 from fastbdl.models.data import Rows, indexed_rows, labelled_rows, split_batch
 from fastbdl.models.storage import digest
+from fastbdl.models.tracing import tensors_in
 from fastbdl.ops.checks import check_count
 
 _DEFAULT_BATCH_SIZE = 256
+_GATHERED_BYTES = 2**19
 
 
 def _generators(data: Any) -> list[torch.Generator]:
@@ -67,6 +71,12 @@ class Batches:
                 everything = torch.arange(len(data.dataset), device="cpu")
                 rows = indexed_rows(data.dataset, everything, data.collate_fn)
                 self._source = rows if rows.dataset is None else None
+        columns = None if self._source is None else self._source.tensors
+        self._is_small = (
+            columns is not None
+            and all(isinstance(column, Tensor) for column in columns)
+            and sum(column.nbytes for column in columns) <= _GATHERED_BYTES
+        )
         if not self._count:
             raise ValueError(
                 "dataloader must give a batch in each epoch, got none: "
@@ -85,21 +95,37 @@ class Batches:
         if self._source is None:
             assert self._loader is not None
             return map(split_batch, self._loader)
-        return map(self._source.take, self._indices())
+        if self._loader is None and self._count == 1:
+            return iter([self._source.take()])
+        order, sizes = self._epoch()
+        if self._is_small:  # One gather for the epoch costs little more than one for a batch.
+            columns = self._source.columns(order)
+            parts = (column.split_with_sizes(sizes) for column in columns)
+            return map(split_batch, zip(*parts, strict=True))
+        rows = self._source.subset(order)
+        if rows.indices is not None and rows.tensors is not None:  # To a GPU once, not by batch.
+            rows = replace(rows, indices=rows.indices.to(tensors_in(rows.tensors)[0].device))
+        return (rows.take(slice(*ends)) for ends in pairwise(accumulate(sizes, initial=0)))
 
-    def _indices(self) -> Any:
+    def _epoch(self) -> tuple[Tensor, list[int]]:
+        """The indices of an epoch's rows, and the size of each batch."""
         loader: Any = self._loader
         if loader is None:
-            if self._count == 1:
-                return [slice(None)]
             # Batches of one size, near enough: a last batch of one row would be mostly noise.
-            return torch.randperm(len(self.rows), device="cpu").tensor_split(self._count)
+            size, longer = divmod(len(self.rows), self._count)
+            sizes = [size + 1] * longer + [size] * (self._count - longer)
+            return torch.randperm(len(self.rows), device="cpu"), sizes
         # A loader first draws a seed for its workers; without that the shuffle would differ.
         _draw_seed(loader.generator)
         sampler = loader.batch_sampler
         if type(sampler) is not BatchSampler:
-            return [_as_indices(batch) for batch in sampler]
-        return _epoch_order(sampler.sampler).split(sampler.batch_size)[: self._count]
+            batches = list(sampler)
+            return _as_indices(chain.from_iterable(batches)), list(map(len, batches))
+        order = _epoch_order(sampler.sampler)
+        whole, left = divmod(order.shape[0], sampler.batch_size)
+        if left and sampler.drop_last:
+            order, left = order[:-left], 0
+        return order, [sampler.batch_size] * whole + [left] * (left > 0)
 
     def settings(self) -> dict[str, Any]:
         """What tells these batches from others. A dataset is known by a sample of its items."""

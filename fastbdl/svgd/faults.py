@@ -19,11 +19,16 @@ class NonFiniteError(FloatingPointError, ValueError):
     last_good: Any = None
 
 
-def check_finite(step: int, **values: Tensor) -> None:
-    """Raise for the first of these (n, ...) tensors that has a particle with NaN or infinity."""
+def check_finite(step: int, **values: Tensor) -> float:
+    """Raise for the first of these (n, ...) tensors that has a particle with NaN or infinity.
+
+    Returns the sum of the first. It waits for the device once.
+    """
+    sums = [tensor.sum() for tensor in values.values()]
+    totals = [each.item() for each in sums] if sums[0].is_cpu else torch.stack(sums).tolist()
+    if math.isfinite(sum(totals)):
+        return totals[0]
     for name, tensor in values.items():
-        if math.isfinite(tensor.sum().item()):
-            continue
         is_finite = torch.isfinite(tensor.reshape(len(tensor), -1)).all(1)
         bad = (~is_finite).nonzero().flatten().tolist()
         if bad:  # Otherwise only the sum overflowed.
@@ -34,6 +39,7 @@ def check_finite(step: int, **values: Tensor) -> None:
             )
             error.particle, error.step = bad[0], step
             raise error
+    return totals[0]
 
 
 def check_spread(name: str, x: Tensor) -> None:

@@ -34,8 +34,8 @@ class Fit:
     """Trained particles, in eval mode.
 
     Attributes:
-        history: for each epoch, the mean "loss" over batches and particles, and at its end the
-            "lengthscale" and the mean off-diagonal "kernel" value.
+        history: for each epoch, the mean "loss" over batches and particles, and at its last step
+            the "lengthscale" and the mean off-diagonal "kernel" value.
         link: what the loss says the outputs are, or None for a loss of one's own.
         noise_std: (n,) as `GaussianLikelihood` learnt it. Under another of torch's regression
             losses, (n, outputs): the root mean square of the training residuals.

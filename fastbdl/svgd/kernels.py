@@ -6,17 +6,41 @@ import warnings
 import torch
 from torch import Tensor
 
-from fastbdl import ops
 from fastbdl.backends import pairwise
+from fastbdl.backends.graphs import replayed
 from fastbdl.backends.reference.pairwise import kernel_and_slope
-from fastbdl.ops.particles import Lengthscale, as_lengthscale, check_kernel, checked, median_rule
+from fastbdl.ops.particles import (
+    Lengthscale,
+    as_lengthscale,
+    check_kernel,
+    checked,
+    median_lengthscale,
+    median_rule,
+    stored_distances,
+)
 
 # Past this many particles, the mean kernel value is that of an evenly spaced subset.
-_SUMMARY_PARTICLES = 2048
+_SUMMARY_PARTICLES = 256
 
 
 class IdentityKernelWarning(UserWarning):
     """The particles are too far apart for the lengthscale to interact."""
+
+
+def _write_direction(
+    x: Tensor, score: Tensor, rule: Lengthscale, name: str, out: Tensor
+) -> tuple[Tensor, Tensor | None]:
+    """Returns the lengthscale, and the squared distances if they were stored."""
+    distances, lengthscale = stored_distances(x), as_lengthscale(rule, x)
+    if lengthscale is None:
+        lengthscale = median_rule(x, distances)
+    pairwise.direction(x, score, lengthscale, name, distances, out)
+    return lengthscale, distances
+
+
+def _new_direction(x: Tensor, score: Tensor, rule: Lengthscale, name: str) -> tuple[Tensor, Tensor]:
+    out = torch.empty_like(x)
+    return out, _write_direction(x, score, rule, name, out)[0]
 
 
 class Kernel:
@@ -28,34 +52,51 @@ class Kernel:
         fixed = as_lengthscale(lengthscale, torch.empty(0, dtype=torch.float64, device="cpu"))
         self.name = name
         self.lengthscale: Lengthscale = "median" if fixed is None else checked(fixed).item()
+        self._last: tuple[Tensor, Tensor | None] | None = None
         self._has_warned = False
+        self._out: Tensor | None = None
 
-    def direction(self, x: Tensor, score: Tensor, out: Tensor | None = None) -> Tensor:
+    def direction(self, x: Tensor, score: Tensor) -> Tensor:
+        """`ops.svgd_direction` of contiguous working tensors. The next call may overwrite it."""
         if self.name is None:
             return score
-        return ops.svgd_direction(x, score, lengthscale=self.lengthscale, kernel=self.name, out=out)
+        if x.is_cpu:
+            # Page faults on a large new matrix can cost more than the arithmetic.
+            if self._out is None or (self._out.shape, self._out.dtype) != (x.shape, x.dtype):
+                self._out = torch.empty_like(x)
+            self._last = _write_direction(x, score, self.lengthscale, self.name, self._out)
+            return self._out
+        direction, lengthscale = replayed(_new_direction, x, score, self.lengthscale, self.name)
+        self._last = lengthscale, None
+        return direction
 
     def summary(self, x: Tensor) -> tuple[float, float]:
-        """The lengthscale and the mean of K off its diagonal; NaN where there is none.
+        """The lengthscale and the mean of K off its diagonal in the last `direction`, given its x.
 
-        Warns, once, if the other particles together weigh less than float32's rounding error.
+        NaN where there is none. Warns, once, if all the other particles together weigh less than
+        float32's rounding error.
         """
-        if self.name is None or len(x) == 1:
+        n = x.shape[0]
+        if self.name is None or self._last is None or n == 1:
             return math.nan, math.nan
-        some = x[:: math.ceil(len(x) / _SUMMARY_PARTICLES)].contiguous()
-        distances = pairwise.pair_matrix(some, None, None)
-        lengthscale = as_lengthscale(self.lengthscale, x)
-        if lengthscale is None:
-            lengthscale = median_rule(x, distances if len(some) == len(x) else None)
-        values = kernel_and_slope(distances, lengthscale, self.name)[0].fill_diagonal_(0)
-        mean = values.sum().item() / (len(some) * (len(some) - 1))
-        if mean * (len(x) - 1) < 1e-7 and not self._has_warned:
+        (lengthscale, distances), step = self._last, math.ceil(n / _SUMMARY_PARTICLES)
+        if distances is None:
+            distances = pairwise.pair_matrix(x[::step].contiguous(), None, None)
+        elif step > 1:
+            distances = distances[::step, ::step]
+        scale, count = lengthscale.item(), distances.shape[0]
+        if self.name == "rbf":  # A third of the operations that also finding the slope takes.
+            values = distances.mul(-0.5 / scale**2).exp_()
+        else:
+            values = kernel_and_slope(distances, lengthscale, self.name)[0]
+        mean = values.fill_diagonal_(0).sum().item() / (count * (count - 1))
+        if mean * (n - 1) < 1e-7 and not self._has_warned:
             self._has_warned = True
             warnings.warn(
-                f"with lengthscale {lengthscale.item():.3g} the kernel matrix is numerically the "
-                "identity, so SVGD is acting as a plain ensemble. The median rule, "
-                f'lengthscale="median", would give {ops.median_lengthscale(x).item():.3g}',
+                f"with lengthscale {scale:.3g} the kernel matrix is numerically the identity, so "
+                'SVGD is acting as a plain ensemble. The median rule, lengthscale="median", would '
+                f"give {median_lengthscale(x).item():.3g}",
                 IdentityKernelWarning,
                 stacklevel=3,
             )
-        return lengthscale.item(), mean
+        return scale, mean

@@ -123,6 +123,7 @@ class SVGD(Optimizer):
         check_finite(self.steps, position=x, gradient=score)
         if self.steps == 0 and self.kernel.name is not None:
             check_spread("optimizer's tensors", x)
-            if self.kernel.lengthscale != "median":
-                self.kernel.summary(x)
-        return self.kernel.direction(x, score).neg_()
+        direction = self.kernel.direction(x, score)
+        if self.steps == 0:
+            self.kernel.summary(x)
+        return direction.neg_()

@@ -1,7 +1,7 @@
 """One run of the network trainer: its steps, its history and its checkpoints."""
 
 from collections.abc import Callable, Iterator
-from itertools import count
+from itertools import islice
 from typing import Any
 
 from torch import Tensor
@@ -39,6 +39,7 @@ class Run:
         self._reseed, self._resumer = reseed, resumer
         self.history: dict[str, list[float]] = {"loss": [], "lengthscale": [], "kernel": []}
         # The model's buffers as they were before the last step's forward pass.
+        self._has_buffers = bool(particles.model.changing_state())
         self.previous_buffers = self._buffers()
         self._begin_epoch()
 
@@ -47,10 +48,12 @@ class Run:
         return len(self.history["loss"])
 
     def _buffers(self) -> list[Tensor]:
+        if not self._has_buffers:
+            return []
         return [buffer.clone() for buffer in self.particles.model.changing_state()]
 
     def _begin_epoch(self) -> None:
-        self._batch, self._total_loss = 0, self.stepper.x.new_zeros(len(self.stepper.x))
+        self._batch, self._total_loss = 0, 0.0
         self._generator_states = [generator.get_state() for generator in self.batches.generators]
 
     def _state(self) -> dict[str, Any]:
@@ -66,7 +69,7 @@ class Run:
         self.stepper.load(state)
         self.particles.model.load(state["model"])
         self.history, self._batch = state["history"], state["batch"]
-        self._total_loss.copy_(state["total loss"])
+        self._total_loss = state["total loss"]
         self._generator_states = state["generators"]
         for generator, saved in zip(self.batches.generators, state["generators"], strict=True):
             generator.set_state(saved)
@@ -75,27 +78,27 @@ class Run:
     def _remaining_batches(self) -> Iterator[tuple[Any, Any]]:
         self._reseed("epoch", self.epoch)
         batches, done = iter(self.batches), self._batch
-        for position in count():
-            if not self.batches.is_in_memory:
-                self._reseed("batch", self.epoch, position)
-            batch = next(batches, None)
-            if batch is None:
-                return
-            if position >= done:
-                yield batch
+        if self.batches.is_in_memory:
+            return islice(batches, done, None)
+        return islice(self._reseeding(batches), done, None)
+
+    def _reseeding(self, batches: Iterator[tuple[Any, Any]]) -> Iterator[tuple[Any, Any]]:
+        """A dataset's own random numbers must not depend on how many the model has used."""
+        self._reseed("batch", self.epoch, 0)
+        for position, batch in enumerate(batches, 1):
+            yield batch
+            self._reseed("batch", self.epoch, position)
 
     def _step(self, inputs: Any, y: Any) -> None:
         stepper = self.stepper
         self._resumer.prepare(self._state)
         buffers = self._buffers()
-        if self.target.may_be_random(stepper.x, inputs):
-            self._reseed("step", stepper.step)
-        loss, score = self.target(stepper.x, inputs, y, stepper.step == 0)
-        check_finite(stepper.step, loss=loss, gradient=score)
+        loss, score = self.target(stepper.x, inputs, y, stepper.step, self._reseed)
+        total = check_finite(stepper.step, loss=loss, gradient=score)
         self._resumer.commit()
         self.previous_buffers = buffers
         stepper.advance(score)
-        self._total_loss += loss
+        self._total_loss += total
         self._batch += 1
 
     def train_epoch(self, after_step: Callable[[], Any] = lambda: None) -> None:
@@ -106,8 +109,8 @@ class Run:
             raise ValueError(
                 f"dataloader must give a batch in each epoch, got none in {self.epoch}"
             )
-        loss = self._total_loss.mean().item() / self._batch
-        lengthscale, kernel = self.stepper.kernel.summary(self.stepper.x)
+        loss = self._total_loss / self._batch / self.stepper.x.shape[0]
+        lengthscale, kernel = self.stepper.kernel.summary(self.stepper.previous)
         for values, value in zip(self.history.values(), (loss, lengthscale, kernel), strict=True):
             values.append(value)
         self.stepper.end_period(lambda: loss)

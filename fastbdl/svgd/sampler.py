@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from fastbdl.backends.graphs import replaying
 from fastbdl.models.data import as_tensor
 from fastbdl.models.seeds import seeded
 from fastbdl.models.storage import PathLike, digest
@@ -52,7 +53,12 @@ def sample_svgd(
         raise ValueError(f"x0 must have a row and a column at least, got shape {tuple(x0.shape)}")
     steps = check_count("steps", steps, least=0)
     resumer = Resumer(checkpoint, "sample_svgd checkpoint", seed)
-    with seeded(resumer.seed, x0.device) as reseed, torch.inference_mode(False), torch.no_grad():
+    with (
+        seeded(resumer.seed, x0.device) as reseed,
+        torch.inference_mode(False),
+        torch.no_grad(),
+        replaying(),
+    ):
         x = working(x0.detach()).clone(memory_format=torch.contiguous_format)
         check_finite(0, position=x)
         if kernel is not None:
@@ -61,7 +67,8 @@ def sample_svgd(
 
         def evaluate() -> tuple[Tensor, Tensor]:
             value, score = value_and_score("log_prob", log_prob, stepper.x.to(x0.dtype))
-            return value, working(score)
+            # Autograd may give a broadcast or a transposed gradient.
+            return value, working(score).contiguous()
 
         def take_step() -> None:
             reseed(stepper.step)  # A resumed run must meet the same random numbers.
@@ -82,6 +89,5 @@ def sample_svgd(
             error.last_good = stepper.previous.to(x0.dtype)
             raise
         resumer.finish(stepper.state)
-        if stepper.kernel.lengthscale != "median":
-            stepper.kernel.summary(stepper.x)
+        stepper.kernel.summary(stepper.previous)
         return stepper.x.detach().to(x0.dtype)

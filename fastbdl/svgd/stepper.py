@@ -62,7 +62,7 @@ class Stepper:
         optimizer: MakeOptimizer | None,
         schedule: Schedule,
     ) -> None:
-        self.x, self.previous, self._direction = x, x.clone(), torch.empty_like(x)
+        self.x, self.previous = x, x.clone()
         self.kernel, self.step, self.steps, self.decay_start = kernel, 0, steps, steps
         self._lr = check_positive("lr", lr)
         self._optimizer: Optimizer | None = None
@@ -94,7 +94,7 @@ class Stepper:
 
     def advance(self, score: Tensor) -> None:
         """One step, given the gradient of log p at each particle. `score` may be overwritten."""
-        direction = self.kernel.direction(self.x, score, self._direction)
+        direction = self.kernel.direction(self.x, score)
         lr = self._lr
         if self.decay_start < min(self.step, self.steps):
             fallen = (self.step - self.decay_start) / (self.steps - self.decay_start)

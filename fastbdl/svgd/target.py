@@ -5,6 +5,7 @@
 A particle's row holds its d weights, then the log of each precision that it learns.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastbdl.backends import updates
+from fastbdl.models.data import move
+from fastbdl.models.gradients import Task
 from fastbdl.models.losses import LossFn, stock_kind
 from fastbdl.models.particles import Particles
 from fastbdl.models.seeds import seeded
@@ -26,35 +29,30 @@ class Target:
         self, particles: Particles, loss_fn: LossFn, prior: Prior, rows: int, temperature: float
     ) -> None:
         self._particles, self._prior, self._weight = particles, prior, rows / temperature
-        self._likelihood = loss_fn if isinstance(loss_fn, GaussianLikelihood) else None
-        self._loss_fn: LossFn = loss_fn if self._likelihood is None else F.mse_loss
-        self._dtype = particles.flat.dtype
+        self._noise, self._loss_fn = None, loss_fn
+        if isinstance(loss_fn, GaussianLikelihood):
+            self._noise, self._loss_fn = (loss_fn.shape, loss_fn.rate), F.mse_loss
+        self._precision = prior.std**-2 if isinstance(prior, GaussianPrior) else 0.0
+        self._hierarchy = (
+            (prior.shape, prior.rate) if isinstance(prior, HierarchicalPrior) else None
+        )
         self._has_custom_prior = not isinstance(prior, GaussianPrior | HierarchicalPrior | None)
         self._is_stock = stock_kind(self._loss_fn) is not None and not self._has_custom_prior
-        self.size = particles.model.size
-        self._noise_column = None if self._likelihood is None else self.size
-        self._prior_column = None
-        if isinstance(prior, HierarchicalPrior):
-            self._prior_column = self.size + (self._likelihood is not None)
+        self._fused_tasks: dict[Any, Task] = {}
+        self.size, self._dtype = particles.model.size, particles.flat.dtype
 
     def start(self) -> Tensor:
         """The particles' rows before the first step."""
-        learnt = (self._noise_column is not None) + (self._prior_column is not None)
+        learnt = (self._noise is not None) + (self._hierarchy is not None)
         flat = working(self._particles.flat.detach())
         return torch.cat([flat, flat.new_zeros(len(flat), learnt)], 1)
 
     def precisions(self, x: Tensor) -> tuple[Tensor | None, Tensor | None]:
         """Each particle's precision of the noise and of the weights, where it learns them."""
-        noise, weights = self._noise_column, self._prior_column
         return (
-            None if noise is None else x[:, noise].exp(),
-            None if weights is None else x[:, weights].exp(),
+            None if self._noise is None else x[:, self.size].exp(),
+            None if self._hierarchy is None else x[:, -1].exp(),
         )
-
-    def may_be_random(self, x: Tensor, inputs: Any) -> bool:
-        """Whether the score on these inputs runs any code of the user's."""
-        plain = self._is_stock and x.dtype == self._dtype
-        return not plain or self._particles.model.plan(x, inputs).chain is None
 
     def settings(self, inputs: Any, y: Any) -> dict[str, Any]:
         """What tells this target from another. Gradients at fixed weights stand for code."""
@@ -71,29 +69,43 @@ class Target:
                 "the model": (model["classes"][0], model["shapes"]["weights"], str(flat.dtype)),
                 "the hash of the model's attributes": digest(plain),
                 "the gradient of the model and loss_fn": gradient,
-                "the likelihood": repr(self._likelihood),
+                "the prior of the noise": self._noise,
                 "rows / temperature": self._weight,
                 "prior": custom_score(prior, one.flat) if self._has_custom_prior else repr(prior),
             }
 
-    def __call__(self, x: Tensor, inputs: Any, y: Any, is_first: bool) -> tuple[Tensor, Tensor]:
+    def _gradients(
+        self, x: Tensor, inputs: Any, y: Any, step: int, reseed: Callable[..., None]
+    ) -> tuple[Tensor, Tensor]:
+        is_plain = self._is_stock and isinstance(inputs, Tensor) and isinstance(y, Tensor)
+        key = (inputs.shape, inputs.dtype, y.shape, y.dtype) if is_plain else None
+        if task := self._fused_tasks.get(key):
+            return task(x, ((move(inputs, x),), {}), move(y, x))
+        reseed("step", step)
+        flat = x.to(self._dtype)
+        task, inputs, y = self._particles.gradients.prepare(flat, self._loss_fn, inputs, y)
+        if is_plain and task.plan.chain is not None and flat is x:
+            # It runs none of the user's code, so it draws nothing and nothing changes its plan.
+            self._fused_tasks[key] = task
+        loss, grad = task(flat, inputs, y)
+        return working(loss), working(grad)
+
+    def __call__(
+        self, x: Tensor, inputs: Any, y: Any, step: int, reseed: Callable[..., None]
+    ) -> tuple[Tensor, Tensor]:
         """Each particle's mean loss on a batch, (n,), and its estimate of the score.
 
-        The first batch also sets the noise precisions in `x`, so that y may have any scale.
+        Step 0 also sets the noise precisions in `x`, so that y may have any scale.
         """
-        loss, score = self._particles.gradients(x.to(self._dtype), self._loss_fn, inputs, y)
-        loss, score = working(loss), working(score)
-        prior = self._prior
-        precision = prior.std**-2 if isinstance(prior, GaussianPrior) else 0.0
-        noise, hierarchy, outputs = None, None, 1
-        if self._likelihood is not None:
-            outputs = y.numel() // len(y)
-            noise = self._likelihood.shape, self._likelihood.rate
-            if is_first:
+        loss, score = self._gradients(x, inputs, y, step, reseed)
+        outputs = 1
+        if self._noise is not None:
+            outputs = y.numel() // y.shape[0]
+            if step == 0:
                 x[:, self.size] = -loss.clamp_min(1e-12).log().nan_to_num(0.0, 0.0, 0.0)
-        if isinstance(prior, HierarchicalPrior):
-            hierarchy = prior.shape, prior.rate
-        updates.posterior_score(x, score, loss, self._weight, outputs, precision, noise, hierarchy)
+        updates.posterior_score(
+            x, score, loss, self._weight, outputs, self._precision, self._noise, self._hierarchy
+        )
         if self._has_custom_prior:
-            score[:, : self.size] += custom_score(prior, x[:, : self.size])
+            score[:, : self.size] += custom_score(self._prior, x[:, : self.size])
         return loss, score

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from fastbdl.backends.graphs import replaying
 from fastbdl.models.data import Rows
 from fastbdl.models.losses import LossFn, check_loss
 from fastbdl.models.particles import Particles
@@ -110,7 +111,7 @@ def train_svgd(
         target = Target(particles, loss_fn, prior, len(batches.rows), temperature)
         steps = epochs * len(batches)
         stepper = Stepper(target.start(), rule, steps, lr, optimizer, schedule)
-        with seeded(seed, stepper.x.device) as reseed, torch.no_grad():
+        with seeded(seed, stepper.x.device) as reseed, torch.no_grad(), replaying():
             run = Run(particles, batches, target, stepper, reseed, resumer)
             if state := resumer.start(
                 stepper, lambda: batches.settings() | target.settings(*sample)

@@ -70,8 +70,8 @@ def check_all(device, chain, size, n, rows):
 
 
 @pytest.mark.parametrize("activation", Activation, ids=lambda activation: activation.name)
-def test_each_activation_inside_and_at_the_end(fast_device, activation):
-    check_all(fast_device, *make_chain([3, 17, 5], [activation] * 2), n=2, rows=21)
+def test_each_activation_inside_and_at_the_end(device, activation):
+    check_all(device, *make_chain([3, 17, 5], [activation] * 2), n=2, rows=21)
 
 
 @given(
@@ -123,9 +123,9 @@ def test_activations_over_their_whole_range(fast_device, activation):
     torch.testing.assert_close(grad.cpu().flatten()[:-1], slopes[:-1], **tolerances)
 
 
-def test_nan_stays_in_its_particle(fast_device):
+def test_nan_stays_in_its_particle(device):
     chain, size = make_chain([3, 9, 4], [Activation.RELU, Activation.IDENTITY])
-    weights, x = torch.randn(3, size, device=fast_device), torch.randn(5, 3, device=fast_device)
+    weights, x = torch.randn(3, size, device=device), torch.randn(5, 3, device=device)
     weights[1, 0] = torch.nan
     labels, target = torch.zeros_like(x[:, 0]).long(), x.new_zeros(5, 4)
     for losses, grad in (
@@ -135,10 +135,10 @@ def test_nan_stays_in_its_particle(fast_device):
         assert losses.isnan().tolist() == grad.isnan().any(1).tolist() == [False, True, False]
 
 
-def test_cross_entropy_of_huge_logits(fast_device):
+def test_cross_entropy_of_huge_logits(device):
     chain, _ = make_chain([1, 2], [Activation.IDENTITY], bias=False)
-    weights = torch.tensor([[1e4, -1e4]], device=fast_device)
-    x, labels = weights.new_ones(2, 1), torch.tensor([0, 1], device=fast_device)
+    weights = torch.tensor([[1e4, -1e4]], device=device)
+    x, labels = weights.new_ones(2, 1), torch.tensor([0, 1], device=device)
     losses, grad = mlp.mlp_cross_entropy(weights, x, chain, labels)
     assert (losses.tolist(), grad.tolist()) == ([1e4], [[0.5, -0.5]])
 

@@ -56,8 +56,8 @@ def test_recovers_a_conjugate_posterior(options, noise_variance, prior_std):
     ],
     ids=["flat", "gaussian", "hierarchical", "distribution", "function"],
 )
-def test_the_score_is_the_gradient_of_the_log_posterior(fast_device, prior, learns_noise):
-    particles = Particles(lambda: nn.Linear(20, 2), 3, device=fast_device)
+def test_the_score_is_the_gradient_of_the_log_posterior(device, prior, learns_noise):
+    particles = Particles(lambda: nn.Linear(20, 2), 3, device=device)
     x, y = torch.randn(7, 20), torch.randn(7, 2)
     target = Target(
         particles, GaussianLikelihood(3.0, 0.2) if learns_noise else MSE, prior, 50, 2.0
@@ -77,7 +77,7 @@ def test_the_score_is_the_gradient_of_the_log_posterior(fast_device, prior, lear
         density = Normal(0, 0.7) if isinstance(prior, GaussianPrior) else prior
         log_prior = log_prior + (prior(w) if callable(prior) else density.log_prob(w).sum(1))
     (expected,) = torch.autograd.grad((-50 * loss / 2.0 + log_prior).sum(), exact)
-    actual = target(rows.to(fast_device), x, y, is_first=False)
+    actual = target(rows.to(device), x, y, step=1, reseed=lambda *_: None)
     options = {"check_dtype": False, "check_device": False, "rtol": 1e-4, "atol": 1e-3}
     torch.testing.assert_close(actual, (loss, expected), **options)
 
@@ -125,9 +125,10 @@ def test_warns_when_a_hierarchical_prior_takes_the_weights_to_zero():
 
 def test_the_history_describes_each_epoch():
     x, y = linear_data()
-    fit = train((x, y), MSE, 5, 6, small_net, seed=1)
+    fit = train((x, y), MSE, 5, 6, small_net, seed=1, schedule="constant")
     first = Particles(small_net, 6, seed=1).loss_and_grad(MSE, x, y)[0].mean()
-    distances = torch.pdist(fit.particles.flat.detach())
+    before_last = train((x, y), MSE, 4, 6, small_net, seed=1, schedule="constant")
+    distances = torch.pdist(before_last.particles.flat.detach())
     lengthscale = distances.median() / math.sqrt(2 * math.log(6))
     kernel = (-distances.square() / (2 * lengthscale**2)).exp().mean()
     assert [len(values) for values in fit.history.values()] == [5, 5, 5]
