@@ -7,6 +7,7 @@ from torch import Tensor
 from fastbdl.backends.triton.launching import ceil_div, launch, pick, split_span
 from fastbdl.backends.triton.tiles import (
     DIRECT_COLUMNS,
+    INFINITE_BITS,
     SEGMENT,
     direct_tile,
     extent,
@@ -14,6 +15,7 @@ from fastbdl.backends.triton.tiles import (
     gram_tile,
     load_columns,
     load_precision,
+    magnitude_bits,
     paired_distances,
     rbf,
     row_starts,
@@ -66,6 +68,7 @@ def _gram_distances(
     tile, finite = gram_tile(x, y, wanted, rows, columns, d, length, TILE, DEPTH, SAME)
 
     out += split * n * m
+    wanted = magnitude_bits(tile) != INFINITE_BITS  # as before, without holding registers meanwhile
     tile = _finish(tile, lengthscale)
     tl.store(out + (row + i) * m + column + j, tile, wanted)
     if SYMMETRIC:

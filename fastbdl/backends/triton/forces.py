@@ -96,8 +96,8 @@ def _add_products(forces, weight, y, score, offsets, present, centre, push, LAW:
 @triton.jit(do_not_specialize=["n", "mirrored", "first"])
 def product_forces(
     x, y, score, lengthscale, matrix, grad, out, n, m, d,
-    matrix_row, matrix_column, grad_row, grad_column, mirrored, scale, span, first,
-    LAW: tl.constexpr, STEIN: tl.constexpr,
+    matrix_row, matrix_column, grad_row, grad_column, mirrored, scale, span, first, unfinished,
+    LAW: tl.constexpr, STEIN: tl.constexpr, DRAFT: tl.constexpr,
     ROWS: tl.constexpr, DEPTH: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """out[s, i] = scale (weight @ score - slope @ (y - c) + sum_j slope (x[i] - c)) over span s.
@@ -105,20 +105,27 @@ def product_forces(
     The slope is weight * ratio, and the centre c is the span's first row of y. Pairs that would
     cancel are left out, and then added about centres of their own. x[i] may well be y[first + i],
     as it is whenever there is a score, so that pair comes from its direct difference.
+
+    A DRAFT never adds the pairs that it leaves out, which frees registers for wider tiles. It marks
+    their rows and span as `unfinished`, and the next launch redoes only those.
     """
     strides = (matrix_row, matrix_column, grad_row, grad_column)
     program, down = tl.program_id(0).to(tl.int64), tl.cdiv(n, ROWS)
     row, column = program % down * ROWS, program // down * COLUMNS
     split = tl.program_id(1).to(tl.int64)
+    if unfinished is not None:
+        unfinished += split * down + program % down
+        if not DRAFT and tl.load(unfinished) == 0:
+            return
     begin = split * span
     rows, count = extent(row, n, ROWS), tl.minimum(m - begin, span).to(tl.int32)
     r, k, c = tl.arange(0, ROWS)[:, None], tl.arange(0, DEPTH), tl.arange(0, COLUMNS)[None, :]
-    i, filled = row + tl.minimum(r, rows - 1), c < extent(column, d, COLUMNS)
-    itself = tl.maximum(tl.minimum(row + first - begin, span), -ROWS).to(tl.int32) + r
+    own_row = tl.minimum(r, rows - 1)
+    i, filled = row + own_row, c < extent(column, d, COLUMNS)
+    itself = tl.maximum(tl.minimum(row + first - begin, span), -ROWS).to(tl.int32) + own_row
     offsets = k[:, None].to(tl.int64) * d + c
     y += begin * d + column
     if score is not None:
-        own_scores = score + (i + first) * d + column + c
         score += begin * d + column
 
     precision = 1.0 if lengthscale is None else load_precision(lengthscale)
@@ -147,7 +154,10 @@ def product_forces(
     own = tl.load(x + i * d + column + c, filled, 0.0)
     forces += tl.sum(mass, 1, keep_dims=True) * ((own - centre) * push)
 
-    if tl.sum(tl.sum(left_out, 1), 0) != 0:
+    missing = tl.sum(tl.sum(left_out, 1), 0)
+    if DRAFT:
+        tl.store(unfinished, missing, column == 0)
+    elif missing != 0:
         for start in range(0, count, DEPTH):
             j = start + k[None, :]
             entry, g = read(matrix, grad, strides, mirrored, i, begin + j, j < count)
@@ -168,14 +178,14 @@ def product_forces(
                 pending = tl.where(later, pending, 0.0)
                 pivot = tl.min(tl.min(tl.where(pending != 0, j, count), 1), 0)
 
-    meets = (itself >= 0) & (itself < count) & (r < rows)
+    meets = (itself >= 0) & (itself < count)
     self_entry, self_g = read(matrix, grad, strides, mirrored, i, i + first, meets)
     self_weight, _ = factors(self_entry, self_g, meets, precision, LAW)
     if score is None:
         twin = tl.load(y + tl.where(meets, itself, 0).to(tl.int64) * d + c, filled, 0.0)
         forces += self_weight * ((own - twin) * push)
     else:
-        own_score = tl.load(own_scores, filled, 0.0)
+        own_score = tl.load(score + (i + first - begin) * d + c, filled, 0.0)
         forces += self_weight * own_score
     if STEIN:
         by_row = tl.sum((forces * own_score).to(tl.float64), 1, keep_dims=True)

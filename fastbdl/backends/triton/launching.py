@@ -13,6 +13,8 @@ Setting = dict[str, int]
 PROGRAMS = 1024  # this many fill any of those chips several times over
 WORKSPACE = 2**25  # float32 values in a temporary buffer
 
+_FORCES = {"ROWS": 64, "DEPTH": 16, "num_stages": 2}
+
 # For each job, the setting that serves sizes up to each key. The last also serves larger ones.
 SETTINGS: dict[str, dict[int, Setting]] = {
     # By the number of particles.
@@ -23,8 +25,11 @@ SETTINGS: dict[str, dict[int, Setting]] = {
     },
     "few_forces": {
         16: {"TILE": 16, "COLUMNS": 64, "num_warps": 4, "num_stages": 3},
-        32: {"TILE": 32, "COLUMNS": 64, "num_warps": 4, "num_stages": 3},
-        64: {"TILE": 64, "COLUMNS": 32, "num_warps": 8, "num_stages": 3},
+        32: {"TILE": 32, "COLUMNS": 32, "num_warps": 8, "num_stages": 3},
+    },
+    "few_stein_forces": {
+        16: {"TILE": 16, "COLUMNS": 64, "num_warps": 4, "num_stages": 3},
+        32: {"TILE": 32, "COLUMNS": 16, "num_warps": 4, "num_stages": 3},
     },
     "median_of_few": {
         32: {"TILE": 32, "num_warps": 4},
@@ -34,10 +39,6 @@ SETTINGS: dict[str, dict[int, Setting]] = {
     "direct_distances": {
         2: {"WIDTH": 2, "TILE": 64, "num_warps": 8},
         8: {"WIDTH": 8, "TILE": 64, "num_warps": 8},
-    },
-    "product_forces": {
-        32: {"ROWS": 64, "DEPTH": 16, "COLUMNS": 32, "num_warps": 4, "num_stages": 2},
-        64: {"ROWS": 128, "DEPTH": 16, "COLUMNS": 64, "num_warps": 8, "num_stages": 2},
     },
     "direct_forces": {
         2: {"WIDTH": 2, "ROWS": 32, "DEPTH": 32, "num_warps": 4, "num_stages": 1},
@@ -59,6 +60,9 @@ SETTINGS: dict[str, dict[int, Setting]] = {
         64: {"ROWS": 128, "UNITS": 64, "DEPTH": 16, "num_warps": 8, "num_stages": 3},
     },
     # For any size.
+    "narrow_forces": {0: _FORCES | {"COLUMNS": 32, "DRAFT": 0, "num_warps": 4}},
+    "wide_forces": {0: _FORCES | {"COLUMNS": 64, "DRAFT": 0, "num_warps": 8}},
+    "draft_forces": {0: _FORCES | {"COLUMNS": 64, "DRAFT": 1, "num_warps": 4}},
     "drawn_layers": {0: {"ROWS": 64, "UNITS": 32, "DEPTH": 16, "num_warps": 4, "num_stages": 2}},
     "weight_gradients": {0: {"TILE": 64, "DEPTH": 16, "num_warps": 4, "num_stages": 3}},
     "update": {0: {"BLOCK": 1024, "num_warps": 8}},
@@ -93,4 +97,5 @@ def split_span(length: int, programs: int, step: int, most: int) -> int:
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
     """Run a kernel on its first argument's device, in that device's current stream."""
     with torch.cuda.device_of(args[0]):
-        kernel[grid](*args, **constants)
+        # Left to itself, the assembler spills a few registers to fit one more program.
+        kernel[grid](*args, maxnreg=min(255, 2048 // constants["num_warps"]), **constants)

@@ -20,7 +20,14 @@ from fastbdl.backends.triton.tiles import extent, row_starts
 # A layer's row in the table. `network.py` fills it.
 FIELDS = ("inputs", "outputs", "weight", "bias", "source", "place", "unit", "kind", "argument")
 _FIELDS = tl.constexpr(len(FIELDS))
+VECTOR = tl.constexpr(4)  # values in the widest load. Each layer's outputs are padded to it.
 _LEAST_VARIANCE = tl.constexpr(1e-36)
+
+
+@triton.jit
+def _round_up(value, MULTIPLE: tl.constexpr):
+    """Even where this changes nothing, it tells the compiler that it may move whole vectors."""
+    return (value + (MULTIPLE - 1)) // MULTIPLE * MULTIPLE
 
 
 @triton.jit
@@ -28,7 +35,8 @@ def _layer(table, index):
     """Inputs and outputs; W and b in the flat vector; the inputs and the outputs in a row."""
     row = table + index * _FIELDS
     inputs, outputs = tl.load(row).to(tl.int32), tl.load(row + 1).to(tl.int32)
-    return inputs, outputs, tl.load(row + 2), tl.load(row + 3), tl.load(row + 4), tl.load(row + 5)
+    source, place = _round_up(tl.load(row + 4), VECTOR), _round_up(tl.load(row + 5), VECTOR)
+    return inputs, outputs, tl.load(row + 2), tl.load(row + 3), source, place
 
 
 @triton.jit
@@ -66,23 +74,22 @@ def forward(
     (particles, units, rows). ALIGN divides every step, every layer's inputs and every W's place.
     """
     particle, row, count = _own_rows(rows, ROWS)
-    # Rounding changes none of these, but tells the compiler that it may load vectors.
-    width = width // ALIGN * ALIGN
-    x += particle * (x_step // ALIGN * ALIGN)
-    weights += particle * (step // ALIGN * ALIGN)
+    width = _round_up(width, VECTOR)
+    x += particle * _round_up(x_step, ALIGN)
+    weights += particle * _round_up(step, ALIGN)
     base = (particle * rows + row) * width
     r = tl.arange(0, ROWS)[:, None]
     for index in range(first, last + 1):
         inputs, outputs, weight, bias, source, place = _layer(table, index)
-        inputs, weight = inputs // ALIGN * ALIGN, weight // ALIGN * ALIGN
+        inputs, weight = _round_up(inputs, ALIGN), _round_up(weight, ALIGN)
         details = table + index * _FIELDS + 6
         unit, kind = tl.load(details), tl.load(details + 1).to(tl.int32)
         argument = tl.load(details + 2).to(tl.int32).to(tl.float32, bitcast=True)
-        origin = x + row * inputs if index == 0 else values + base + source // ALIGN * ALIGN
+        origin = x + row * inputs if index == 0 else values + base + source
         h = row_starts(origin, count, tl.where(index == 0, inputs, width), ROWS)
         for start in range(tl.program_id(1) * UNITS, outputs, tl.num_programs(1) * UNITS):
             u = start + tl.arange(0, UNITS)[None, :]
-            wanted, inside = u < outputs, (u < outputs) & (r < count)
+            wanted, inside = u < outputs, (u < _round_up(outputs, VECTOR)) & (r < count)
             matrix = weight + u.to(tl.int64) * inputs
             where = base + place + r.to(tl.int64) * width + u
             z = _product(h, None, weights + matrix, wanted, inputs, 1, DEPTH)
@@ -90,7 +97,8 @@ def forward(
             if variance is not None:
                 v = _product(h, h, variance + matrix, wanted, inputs, 1, DEPTH)
                 v += tl.load(variance + bias + u, wanted & (bias >= 0), 0.0)
-                e = tl.load(noise + (particle * units + unit + u) * rows + row + r, inside, 0.0)
+                draws = noise + (particle * units + unit + u) * rows + row
+                e = tl.load(draws + r, wanted & (r < count), 0.0)
                 if ratios is not None:
                     flat = v < _LEAST_VARIANCE
                     v = tl.where(flat, _LEAST_VARIANCE, v)
@@ -113,6 +121,7 @@ def backward(
     With a variance, 2 h ((delta * ratio) var_W) joins delta W.
     """
     particle, row, count = _own_rows(rows, ROWS)
+    width = _round_up(width, VECTOR)
     weights += particle * step
     base = (particle * rows + row) * width
     r = tl.arange(0, ROWS)[:, None]
@@ -121,7 +130,7 @@ def backward(
         after = row_starts(base + place, count, width, ROWS)
         for start in range(tl.program_id(1) * UNITS, inputs, tl.num_programs(1) * UNITS):
             u = start + tl.arange(0, UNITS)[None, :]
-            wanted, inside = u < inputs, (u < inputs) & (r < count)
+            wanted, inside = u < inputs, (u < _round_up(inputs, VECTOR)) & (r < count)
             where = base + source + r.to(tl.int64) * width + u
             pull = _product(
                 deltas + after, None, weights + weight + u, wanted, outputs, inputs, DEPTH

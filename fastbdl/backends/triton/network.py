@@ -19,7 +19,7 @@ from fastbdl.backends.triton.launching import (
     split_span,
 )
 
-VECTOR = 4  # values in the widest load
+VECTOR = layers.VECTOR.value
 _FUSED_WEIGHTS = 2**17  # one program gets through this many in about the time of a few launches
 _LEAST_SPAN, _MOST_SPAN = 512, 4096  # rows in one sum of a gradient
 

@@ -1,7 +1,7 @@
 """The pairwise primitives in Triton. `reference/pairwise.py` defines them."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from fastbdl.backends.triton.forces import CHUNKS, direct_forces, few_forces, pr
 from fastbdl.backends.triton.launching import (
     SETTINGS,
     WORKSPACE,
+    Setting,
     ceil_div,
     launch,
     pick,
@@ -23,6 +24,7 @@ __all__ = ["direction", "median_distance", "pair_gradient", "pair_matrix", "stei
 
 _LEAST_SPAN = 256
 _LEAST_COLUMNS = 128
+_LEAST_DRAFT = 2**29  # multiply-adds that take longer than a second launch
 _FEW = max(SETTINGS["few_forces"])
 _PANEL_STEP = max(SETTINGS["gram"])
 
@@ -38,6 +40,38 @@ class _Pairs(NamedTuple):
     grad: Tensor | None = None
 
 
+class _Launch(NamedTuple):
+    kernel: Any
+    programs: int  # for each split
+    setting: Setting
+    arguments: tuple[Any, ...] = ()  # after those that the kernels share
+
+
+def _plan(pairs: _Pairs, first: int, law: str, stein: bool) -> tuple[list[_Launch], int]:
+    """The launches that suit these sizes, and the number of splits of the sum over y."""
+    (n, d), m = pairs.x.shape, len(pairs.y)
+    if d <= DIRECT_COLUMNS:
+        setting = pick("direct_forces", d)
+        return [_Launch(direct_forces, ceil_div(n, setting["ROWS"]), setting)], 1
+    if max(n, m) <= _FEW:
+        setting = pick("few_stein_forces" if stein else "few_forces", max(n, m))
+        span = split_span(d, 1, _LEAST_COLUMNS, CHUNKS.value * setting["COLUMNS"])
+        return [_Launch(few_forces, ceil_div(d, span), setting, (span,))], 1
+    setting = pick("wide_forces" if pairs.score is None else "narrow_forces")
+    settings, unfinished = [setting], None
+    if law == "rbf" and not stein and d > setting["COLUMNS"] and n * m * d >= _LEAST_DRAFT:
+        setting = pick("wide_forces")
+        settings = [pick("draft_forces"), setting]  # Their tiles are the same.
+    down = ceil_div(n, setting["ROWS"])
+    programs = down * ceil_div(d, setting["COLUMNS"])
+    span = split_span(m, programs, _LEAST_SPAN, CHUNKS.value * setting["DEPTH"])
+    splits = ceil_div(m, span)
+    if len(settings) > 1:
+        unfinished = pairs.x.new_empty(splits, down)
+    rest = span, first, unfinished
+    return [_Launch(product_forces, programs, each, rest) for each in settings], splits
+
+
 def _forces(
     pairs: _Pairs, law: str, first: int | None, out: Tensor | None, scale: float = 1.0
 ) -> Tensor:
@@ -46,24 +80,16 @@ def _forces(
     (n, d), m = x.shape, len(pairs.y)
     matrix_strides = (0, 0) if pairs.matrix is None else pairs.matrix.stride()
     strides = (*matrix_strides, *((0, 0) if pairs.grad is None else pairs.grad.stride()))
-    sizes: tuple[object, ...] = (n, m, d, *strides, int(first is not None), scale)
-    if d <= DIRECT_COLUMNS:
-        kernel, setting = direct_forces, pick("direct_forces", d)
-        programs, splits = ceil_div(n, setting["ROWS"]), 1
-    elif max(n, m) <= _FEW:
-        kernel, setting = few_forces, pick("few_forces", max(n, m))
-        span = split_span(d, 1, _LEAST_COLUMNS, CHUNKS.value * setting["COLUMNS"])
-        programs, splits, sizes = ceil_div(d, span), 1, (*sizes, span)
-    else:
-        kernel, setting = product_forces, pick("product_forces", d)
-        programs = ceil_div(n, setting["ROWS"]) * ceil_div(d, setting["COLUMNS"])
-        span = split_span(m, programs, _LEAST_SPAN, CHUNKS.value * setting["DEPTH"])
-        splits, sizes = ceil_div(m, span), (*sizes, span, first or 0)
+    sizes = (n, m, d, *strides, int(first is not None), scale)
+
+    launches, splits = _plan(pairs, first or 0, law, out is None)
     if out is None:
-        parts = x.new_empty(splits * programs, dtype=torch.float64)
+        parts = x.new_empty(splits * launches[0].programs, dtype=torch.float64)
     else:
         parts = out if splits == 1 else x.new_empty(splits, n, d)
-    launch(kernel, (programs, splits), *pairs, parts, *sizes, LAW=law, STEIN=out is None, **setting)
+    for kernel, programs, setting, rest in launches:
+        arguments = (*pairs, parts, *sizes, *rest)
+        launch(kernel, (programs, splits), *arguments, LAW=law, STEIN=out is None, **setting)
     if out is None:
         return parts.sum()
     return out if splits == 1 else torch.sum(parts, 0, out=out)

@@ -1,11 +1,14 @@
 """Gaussian noise in Triton. `reference/sampling.py` defines its layout and its values."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from fastbdl.backends.chain import Chain, Layer
 from fastbdl.backends.noise import Noise
-from fastbdl.backends.triton.launching import ceil_div, launch, pick, split_span
+from fastbdl.backends.triton.launching import WORKSPACE, ceil_div, launch, pick, split_span
+from fastbdl.backends.triton.network import Sweep, plan
 
 # Each seed or place in the table would otherwise compile a kernel of its own.
 _ADDRESS = ["key_low", "key_high", "stream", "first_draw", "first_block", "skip", "draws"]
@@ -105,6 +108,24 @@ def fill(out: Tensor, mean: Tensor | None, std: Tensor | None, noise: Noise) -> 
 
 def sample(mean: Tensor, std: Tensor, draws: int, noise: Noise) -> Tensor:
     return fill(mean.new_empty(draws, len(mean)), mean, std, noise)
+
+
+@torch.no_grad()
+def sampled_product(x: Tensor, mean: Tensor, std: Tensor, bias: Tensor, noise: Noise) -> Tensor:
+    (outputs, inputs), draws, batch = mean.shape, len(bias), x.shape[1]
+    out, x = bias[:, None].repeat(1, batch, 1), x.expand(draws, -1, -1)
+    if out.numel() == 0 or inputs == 0:
+        return out
+    height = min(outputs, max(1, WORKSPACE // max(inputs, batch)))
+    step = max(1, WORKSPACE // (height * max(inputs, batch)))
+    for unit in range(0, outputs, height):
+        units = slice(unit, unit + height)
+        layout = plan(Chain((Layer(inputs, len(mean[units]), 0, None),)), x.device)
+        for k in range(0, draws, step):
+            rows, place = x[k : k + step], noise.shift(k, unit * inputs)
+            weights = sample(mean[units].flatten(), std[units].flatten(), len(rows), place)
+            out[k : k + step, :, units].add_(Sweep(layout, weights, rows).outputs)
+    return out
 
 
 def noise_dot(grad: Tensor, noise: Noise) -> Tensor:

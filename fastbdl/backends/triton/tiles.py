@@ -112,8 +112,8 @@ def gram_tile(
     The centre c is y's first row. While some pair cancels, the tile is redone about one of that
     pair's rows, from x and y in turn. A round settles all that row's pairs, and its whole cluster.
 
-    Returns the tile, infinite where it is not `wanted`, and whether x's rows are surely finite.
-    SAME says that y is x.
+    Returns the tile, infinite just where it is not `wanted`, and whether x's rows are surely
+    finite. SAME says that y is x.
     """
     i, j = tl.arange(0, TILE)[:, None], tl.arange(0, TILE)[None, :]
     left, right = row_starts(x, rows, d, TILE), row_starts(y, columns, d, TILE)
@@ -135,7 +135,7 @@ def gram_tile(
             part = norms - 2 * products
             # This is NaN, and so settles nothing, if a norm has overflowed.
             settled = (part - norms * _CANCELS >= 0) | (i == row) | (j == column)
-            total = magnitude_bits((~bits).to(tl.float32, bitcast=True) + part)
+            total = magnitude_bits(finite_or_nan((~bits).to(tl.float32, bitcast=True) + part))
             bits = tl.where((bits < 0) & settled, total, bits)
             first = tl.min(tl.where(bits < 0, j, TILE), 1)
             pair, from_x = tl.min(first * TILE + tl.arange(0, TILE), 0), ~from_x
