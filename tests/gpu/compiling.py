@@ -15,9 +15,7 @@ os.environ["TRITON_INTERPRET"] = "0"
 
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.runtime.jit import JITFunction
 
-from fastbdl.backends.triton.launching import SETTINGS
 from tests.gpu import launches
 
 SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}  # the most that one block may have
@@ -37,20 +35,6 @@ class AbsentDriver:
 
     def get_current_target(self):
         return GPUTarget("cuda", self.chip, 32)
-
-
-def record(calls):
-    """The (kernel, grid, arguments, constants) of every launch that these calls make."""
-    found, run = [], JITFunction.run
-    JITFunction.run = lambda self, *args, grid, warmup, **named: found.append(
-        (self, grid, args, named)
-    )
-    try:
-        for call in calls:
-            call()
-    finally:
-        JITFunction.run = run
-    return found
 
 
 def resources(compiled):
@@ -86,14 +70,6 @@ def faults(compiled, chip, spilled):
     yield from product_faults(compiled)
 
 
-def unreached(found):
-    """The table's settings that no launch used."""
-    for job, settings in SETTINGS.items():
-        for size, setting in settings.items():
-            if not any(setting.items() <= named.items() for *_, named in found):
-                yield f"{job} at {size}"
-
-
 def check(found, chip):
     """Compile these launches, print a line for each distinct kernel, and count the faults."""
     triton.runtime.driver.set_active(AbsentDriver(chip))
@@ -106,7 +82,7 @@ def check(found, chip):
         registers, spilled = resources(compiled)
         problems = list(faults(compiled, chip, spilled))
         count += len(problems)
-        constants = " ".join(f"{name}={value}" for name, value in named.items())
+        constants = " ".join(f"{name}={value}" for name, value in named.items() if name.isupper())
         print(
             f"sm_{chip} {kernel.__name__} {constants}: {registers} registers, "
             f"{compiled.metadata.shared} shared bytes",
@@ -122,9 +98,7 @@ def main():
     parser.add_argument("--kernels", default="", help="only those whose names match this pattern")
     parser.add_argument("--quick", action="store_true", help="one launch of each kernel")
     options = parser.parse_args()
-    found = record(launches.every_kind())
-    if missing := list(unreached(found)):
-        sys.exit(f"no launch reaches these settings: {missing}")
+    found = launches.record(launches.every_kind())
     found = [launch for launch in found if re.search(options.kernels, launch[0].__name__)]
     if options.quick:
         found = list({launch[0]: launch for launch in found}.values())

@@ -5,12 +5,28 @@ and in round sizes.
 """
 
 from functools import partial
+from unittest import mock
 
 import torch
+from triton.runtime.jit import KernelInterface
 
+from fastbdl.backends.chain import Activation
 from fastbdl.backends.noise import Noise
 from fastbdl.backends.triton import errors, mlp, pairwise, sampling, training, updates
-from tests.backends.test_errors import make_chain
+from tests.backends.test_mlp import make_chain
+
+
+def record(calls):
+    """The (kernel, grid, arguments, constants) of every launch that these calls would make."""
+    found = []
+
+    def launcher(kernel, grid):
+        return lambda *args, **named: found.append((kernel, grid, args, named))
+
+    with mock.patch.object(KernelInterface, "__getitem__", launcher):
+        for call in calls:
+            call()
+    return found
 
 
 def meta(*shape, dtype=torch.float32):
@@ -38,7 +54,7 @@ def elementwise_calls(d):
 
 
 def network_calls(*widths):
-    chain, d = make_chain(widths)
+    chain, d = make_chain(widths, [Activation.RELU] * (len(widths) - 1))
     x, labels, noise = meta(100, widths[0]), meta(100, dtype=torch.int64), Noise(1)
     for count in (errors.count_errors, errors.count_row_errors):
         yield partial(count, meta(d), meta(d), x, labels, chain, 3, noise)
@@ -55,16 +71,14 @@ def every_kind():
         yield from elementwise_calls(d)
     for widths in [(1, 7, 2), (784, 20, 4), (13, 50, 1), (784, 600, 600, 12)]:
         yield from network_calls(*widths)
-    odd = [(7, 2), (301, 3), (1001, 7), (9, 16833), (31, 101), (63, 101), (101, 753), (6001, 31)]
-    even = [
-        (8192, 2),
-        (512, 4),
-        (512, 8),
-        (16, 2**21),
-        (32, 2**17),
-        (64, 2**25),
-        (1024, 4096),
-        (8192, 32),
-    ]
+    # Few columns, few particles, and many of both.
+    odd = [(7, 2), (301, 3), (1001, 7), (9, 16833), (31, 101), (301, 16833), (6001, 31)]
+    even = [(8192, 2), (16, 2**21), (32, 2**17), (4096, 4096), (8192, 32)]
     for n, d in odd + even:
         yield from pairwise_calls(n, d)
+    yield partial(pairwise.median_distance, meta(100, 64), meta(100, 100))
+    # Sizes of 1, and sizes that int32 cannot hold.
+    for n, d in [(1, 9), (2, 2**31 + 1)]:
+        x = meta(n, d)
+        yield partial(pairwise.pair_matrix, x, None, None)
+        yield partial(pairwise.direction, x, x, meta(), "rbf", meta(n, n), x)

@@ -88,3 +88,12 @@ def test_a_bracket_that_misses_costs_only_passes(gpu, monkeypatch, guess):
 
     monkeypatch.setattr(median, "launch", misled)
     assert_median(integers(130).to(gpu))
+
+
+def test_a_draft_is_redone_where_it_left_pairs_out(gpu, monkeypatch):
+    monkeypatch.setattr(pairwise, "_LEAST_DRAFT", 0)
+    x, score = clouds.gaussian(70, 35).to(gpu), clouds.gaussian(70, 35).to(gpu)
+    x[69] = x[66] + 1e-3 * x[69]  # Only the second tile of rows has a close pair.
+    assert (
+        truth.direction_error(ops.svgd_direction(x, score, lengthscale=1.0), x, score, 1.0) <= 1e-5
+    )
