@@ -4,28 +4,34 @@
 namespace fastbdl {
 namespace {
 
-// Each tile is computed once and serves both its rows and its columns. Round r takes the tiles (p,
-// q) with p + q = r modulo the number of blocks: no two of them share a block, so they need no
+// Each tile is computed once and serves both its rows and its columns. Round r takes the tiles
+// (p, q) with p + q = r modulo the number of blocks: no two of them share a block, so they need no
 // lock, and every row receives its terms in the same order on any number of threads.
 void stream_direction(const Distances& distances, Side all, Kernel kernel, Output out,
                       int threads) {
   constexpr Index kRun = 64;  // rounds added one after another in float32
   const Partition blocks = streamed_blocks(all.x);
   const Index count = blocks.count;
+  const float scale = 1.0f / out.rows;
   const Scratch<float> scratch(count > kRun ? out.rows * out.columns : 0);
   const Output run{scratch.data(), out.rows, out.columns, out.stride};
   for (Index round = 0; round < count; ++round) {
     const Output to = round < kRun ? out : run;
+    const bool fresh = round % kRun == 0;
     const bool fold = round >= kRun && (round % kRun == kRun - 1 || round == count - 1);
     parallel_for(count, threads_for_pairs(all.x, threads), [&](Index p) {
       const Index q = (round + count - p) % count;
       if (p > q) return;
       const Range rows = blocks[p], others = blocks[q];
-      with_forces<false>(distances, rows, others, kernel, 1.0f / out.rows, 1,
-                         [&](const Forces& forces, double) {
-                           forces.apply(all.rows_in(rows), all.rows_in(others), to.rows_in(rows),
-                                        p == q ? Output{} : to.rows_in(others), round % kRun == 0);
-                         });
+      const Side first = all.rows_in(rows), second = all.rows_in(others);
+      const Output first_out = to.rows_in(rows),
+                   second_out = p == q ? Output{} : to.rows_in(others);
+      if (out.columns <= Forces::kFewColumns) {
+        few_column_forces(first, second, kernel, scale, false, first_out, second_out, fresh);
+      } else {
+        KernelForces<false>(distances, rows, others, kernel, scale)
+            .apply(first, second, first_out, second_out, fresh);
+      }
     });
     for (Index i = 0; fold && i < out.rows * out.columns; ++i) out.data[i] += run.data[i];
   }
@@ -41,15 +47,13 @@ void direction(Particles x_array, Particles score_array, double lengthscale, boo
   const nb::gil_scoped_release release;
   prefer_huge_pages(out.data, out_array.nbytes());
   if (!stored) return stream_direction(distances, all, kernel, out, threads);
-  sweep_rows(x.rows, x.rows, x.columns, threads,
-             [&](Range rows, Range others, Range columns, bool fresh) {
-               with_forces<false>(distances, rows, others, kernel, 1.0f / x.rows, 1,
-                                  [&](const Forces& forces, double) {
-                                    const Side part = all.columns_in(columns);
-                                    forces.apply(part.rows_in(rows), part.rows_in(others),
-                                                 out.rows_in(rows).columns_in(columns), {}, fresh);
-                                  });
-             });
+  const auto add = [&](Range rows, Range others, Range columns, bool fresh) {
+    const Side part = all.columns_in(columns);
+    KernelForces<false>(distances, rows, others, kernel, 1.0f / x.rows)
+        .apply(part.rows_in(rows), part.rows_in(others), out.rows_in(rows).columns_in(columns), {},
+               fresh);
+  };
+  sweep_rows(x.rows, x.rows, x.columns, threads, add);
 }
 
 const Bindings bindings([](nb::module_& module) {

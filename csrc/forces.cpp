@@ -123,63 +123,26 @@ void add_differences(Weights weights, Index depth, const float* packed, Input x,
   }
 }
 
-// Direct differences with the vectors running across the tile's columns, one coordinate at a time.
-template <Terms kTerms, bool Both>
-void across_pairs(const float* a, const float* b, float scale, float gain, Side rows, Side columns,
-                  Output row_out, Output column_out, bool fresh) {
-  constexpr bool kScores = kTerms != Terms::kRepulsion;
-  constexpr int kRows = kRegisters / 8 + 1;
-  const Index d = rows.x.columns, others = columns.x.rows, width = round_up(others, kLanes);
-  alignas(64) float lines[3][Forces::kFewColumns][kStride];
-  auto &y = lines[0], &y_score = lines[1], &column_sums = lines[2];
-  transpose_block(columns.x.data, columns.x.stride, others, d, y[0], kStride);
-  if (kScores)
-    transpose_block(columns.score.data, columns.score.stride, others, d, y_score[0], kStride);
-  for (Index k = 0; Both && k < d; ++k) std::fill_n(column_sums[k], width, 0.0f);
-
-  for (Index i = 0; i < rows.x.rows; i += kRows) {
-    with_constant<kRows>(rows.x.rows - i, [&](auto height) FASTBDL_LAMBDA {
-      for (Index k = 0; k < d; ++k) {
-        Floats own[kRows], own_score[kRows], sums[kRows];
-        unroll<height>([&](auto r) FASTBDL_LAMBDA {
-          own[r] = splat(rows.x[i + r][k]);
-          own_score[r] = splat(kScores ? rows.score[i + r][k] : 0);
-          sums[r] = Floats{};
+// As add_differences, for too few columns to fill a vector: vectors run across the other particles.
+void add_across_pairs(Input weights, Input x, Input others, float gain, Output out, bool fresh) {
+  alignas(64) float y[Forces::kFewColumns][kStride];
+  transpose_block(others.data, others.stride, others.rows, x.columns, y[0], kStride);
+  for (Index i = 0; i < x.rows; ++i) {
+    for (Index k = 0; k < x.columns; ++k) {
+      Floats sums[4] = {};
+      for_groups(others.rows, [&](Index j, Index, auto vectors) FASTBDL_LAMBDA {
+        unroll<vectors>([&](auto v) FASTBDL_LAMBDA {
+          sums[v] += load(weights[i] + j + v * kLanes) * (x[i][k] - load(y[k] + j + v * kLanes));
         });
-        for (Index j = 0; j < width; j += kLanes) {
-          Floats column = Both ? load(column_sums[k] + j) : Floats{};
-          unroll<height>([&](auto r) FASTBDL_LAMBDA {
-            const Index at = (i + r) * kStride + j;
-            const Floats weight = load(b + at), difference = own[r] - load(y[k] + j);
-            if constexpr (kTerms == Terms::kShared) {
-              sums[r] += weight * (load(y_score[k] + j) + gain * difference);
-              column += weight * (own_score[r] - gain * difference);
-            } else if constexpr (kTerms == Terms::kSeparate) {
-              const Floats push = weight * (gain * difference);
-              sums[r] += load(a + at) * load(y_score[k] + j) + push;
-              column += load(a + at) * own_score[r] - push;
-            } else {
-              sums[r] += weight * (gain * difference);
-            }
-          });
-          if (Both) store(column_sums[k] + j, column);
-        }
-        unroll<height>([&](auto r) FASTBDL_LAMBDA {
-          row_out[i + r][k] = (fresh ? 0 : row_out[i + r][k]) + scale * sum_lanes(sums[r]);
-        });
-      }
-    });
-  }
-  for (Index k = 0; Both && k < d; ++k) {
-    for (Index j = 0; j < others; ++j) {
-      column_out[j][k] = (fresh ? 0 : column_out[j][k]) + scale * column_sums[k][j];
+      });
+      out[i][k] = (fresh ? 0 : out[i][k]) + gain * sum_lanes(sums[0] + sums[1] + sums[2] + sums[3]);
     }
   }
 }
 
 }  // namespace
 
-Forces::Forces(Terms terms, Index rows, Index columns, Index d, bool diagonal, float scale,
+Forces::Forces(Terms terms, Index rows, Index columns, bool across, bool diagonal, float scale,
                float gain)
     : terms_(terms),
       diagonal_(diagonal),
@@ -187,7 +150,7 @@ Forces::Forces(Terms terms, Index rows, Index columns, Index d, bool diagonal, f
       gain_(gain),
       a_(terms == Terms::kSeparate ? rows : 0, columns, kStride),
       b_(rows, columns, kStride),
-      method_(d <= kFewColumns ? Method::kAcrossPairs : Method::kProduct) {}
+      method_(across ? Method::kAcrossPairs : Method::kProduct) {}
 
 // The particle nearest to one of the rows is unlikely to be an outlier.
 void Forces::choose_centre(Input spacing, bool is_kernel) {
@@ -280,15 +243,10 @@ void Forces::apply_side(Side own, Side other, const float* centre, float attract
 
 void Forces::apply(Side rows, Side columns, Output row_out, Output column_out, bool fresh,
                    bool lumped) const {
-  using enum Terms;
-  const bool both = column_out.data != nullptr;
   if (method_ == Method::kAcrossPairs) {
-    auto run = across_pairs<kRepulsion, false>;
-    if (terms_ == kShared) run = both ? across_pairs<kShared, true> : across_pairs<kShared, false>;
-    if (terms_ == kSeparate)
-      run = both ? across_pairs<kSeparate, true> : across_pairs<kSeparate, false>;
-    return run(a_.data, b_.data, scale_, gain_, rows, columns, row_out, column_out, fresh);
+    return add_across_pairs(b_, rows.x, columns.x, scale_ * gain_, row_out, fresh);
   }
+  const bool both = column_out.data != nullptr;
   const float* centre = columns.x[centre_];
   lumped &= both;
   apply_side<false>(rows, columns, centre, lumped ? 2 * scale_ : scale_, row_out, fresh);

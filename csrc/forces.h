@@ -27,10 +27,12 @@ enum class Terms { kRepulsion, kShared, kSeparate };  // there is no a; a is b; 
 
 class Forces {
  public:
-  static constexpr Index kFewColumns = kLanes < 8 ? 4 : kLanes == 8 ? 6 : 10;
+  static constexpr Index kFewColumns = 6;
 
-  // A tile of particles with d columns. `diagonal`: its rows and columns are the same particles.
-  Forces(Terms terms, Index rows, Index columns, Index d, bool diagonal, float scale, float gain);
+  // `across` suits up to kFewColumns columns, and serves only the repulsion on the tile's rows.
+  // `diagonal` says that its rows and columns are the same particles.
+  Forces(Terms terms, Index rows, Index columns, bool across, bool diagonal, float scale,
+         float gain);
 
   // Where b is kept. Until `weigh` fills it, it may hold one of that call's inputs.
   Output storage() const { return b_; }

@@ -36,25 +36,29 @@ struct KernelWeights {
   }
 };
 
-// Calls body(forces, trace) for one tile, with k scaled by `scale` and b by `scale * repulsion`.
-// With Trace, `trace` is the tile's sum of d b - 4 D k''.
-template <bool Trace, class Body>
-void with_forces(const Distances& distances, Range rows, Range others, Kernel kernel, float scale,
-                 float repulsion, Body body) {
-  const Index d = distances.x.columns;
-  Forces forces(kernel.imq ? Terms::kSeparate : Terms::kShared, rows.size, others.size, d,
-                rows == others, scale, repulsion * kernel.precision);
-  const Input tile = distances.tile(rows, others, forces.storage());
+// One tile's forces, times `scale`. With Stein the repulsion counts twice, and `trace` is the
+// tile's sum of d b - 4 D k''.
+template <bool Stein>
+struct KernelForces : Forces {
   double trace = 0;
-  if (kernel.imq) {
-    forces.weigh<Terms::kSeparate, false>(
-        tile, KernelWeights<true, Trace>{kernel, d, tile.columns, &trace});
-  } else {
-    forces.weigh<Terms::kShared, false>(
-        tile, KernelWeights<false, Trace>{kernel, d, tile.columns, &trace});
+
+  KernelForces(const Distances& distances, Range rows, Range others, Kernel kernel, float scale)
+      : Forces(kernel.imq ? Terms::kSeparate : Terms::kShared, rows.size, others.size, false,
+               rows == others, scale, (Stein ? 2 : 1) * kernel.precision) {
+    const Input tile = distances.tile(rows, others, storage());
+    const Index d = distances.x.columns, m = others.size;
+    if (kernel.imq) {
+      weigh<Terms::kSeparate, false>(tile, KernelWeights<true, Stein>{kernel, d, m, &trace});
+    } else {
+      weigh<Terms::kShared, false>(tile, KernelWeights<false, Stein>{kernel, d, m, &trace});
+    }
+    trace *= kernel.precision;
   }
-  body(forces, kernel.precision * trace);
-}
+};
+
+// KernelForces and its `apply` in one, for up to Forces::kFewColumns columns. Returns the trace.
+double few_column_forces(Side rows, Side others, Kernel kernel, float scale, bool stein,
+                         Output row_out, Output column_out, bool fresh);
 
 // Few particles get small tiles, so that threads have several to share.
 inline Partition streamed_blocks(Input x) {

@@ -51,40 +51,40 @@ void pair_gradient(Array<const float, 2> x_array, std::optional<Array<const floa
   const nb::gil_scoped_release release;
   prefer_huge_pages(out.data, out_array.nbytes());
 
-  sweep_rows(
-      x.rows, y.rows, x.columns, threads, [&](Range rows, Range others, Range columns, bool fresh) {
-        Forces forces(Terms::kRepulsion, rows.size, others.size, x.columns,
-                      symmetric && rows == others, 1, gain);
-        const Buffer spare(2 * rows.size, others.size);
-        const auto tile = [&](Strided from, Output room) {
-          return row_major(from.from(rows.begin, others.begin), room);
-        };
-        const Input values = tile(matrix, spare.rows_in({0, rows.size}));
-        const Input direct =
-            tile(grad, symmetric ? spare.rows_in({rows.size, rows.size}) : forces.storage());
-        const Input mirrored = symmetric ? tile(grad.transposed(), forces.storage()) : Input{};
-        const auto weights = [=]<int N>(Index i, Index j, Index count, const Floats(&value)[N],
-                                        Floats(&)[N], Floats(&b)[N]) FASTBDL_LAMBDA {
-          unroll<N>([&](auto v) FASTBDL_LAMBDA {
-            const Index at = j + v * kLanes;
-            // These rows are far apart in memory, so the processor does not foresee the next ones.
-            __builtin_prefetch(direct[i + 4] + at);
-            __builtin_prefetch(values[i + 4] + at);
-            Floats weight = load(direct[i] + at, count);
-            if (symmetric) weight += load(mirrored[i] + at, count);
-            // A NaN distance reaches every coordinate of the gradient.
-            b[v] = is_kernel ? weight * value[v] : weight + 0 * value[v];
-          });
-        };
-        if (is_kernel) {
-          forces.weigh<Terms::kRepulsion, true>(values, weights);
-        } else {
-          forces.weigh<Terms::kRepulsion, false>(values, weights);
-        }
-        forces.apply({x.rows_in(rows).columns_in(columns), {}},
-                     {y.rows_in(others).columns_in(columns), {}},
-                     out.rows_in(rows).columns_in(columns), {}, fresh);
+  const auto add = [&](Range rows, Range others, Range columns, bool fresh) {
+    Forces forces(Terms::kRepulsion, rows.size, others.size, x.columns <= Forces::kFewColumns,
+                  symmetric && rows == others, 1, gain);
+    const Buffer spare(2 * rows.size, others.size);
+    const auto tile = [&](Strided from, Output room) {
+      return row_major(from.from(rows.begin, others.begin), room);
+    };
+    const Input values = tile(matrix, spare.rows_in({0, rows.size}));
+    const Input direct =
+        tile(grad, symmetric ? spare.rows_in({rows.size, rows.size}) : forces.storage());
+    const Input mirrored = symmetric ? tile(grad.transposed(), forces.storage()) : Input{};
+    const auto weights = [=]<int N>(Index i, Index j, Index count, const Floats(&value)[N],
+                                    Floats(&)[N], Floats(&b)[N]) FASTBDL_LAMBDA {
+      unroll<N>([&](auto v) FASTBDL_LAMBDA {
+        const Index at = j + v * kLanes;
+        // These rows are far apart in memory, so the processor does not foresee the next ones.
+        __builtin_prefetch(direct[i + 4] + at);
+        __builtin_prefetch(values[i + 4] + at);
+        Floats weight = load(direct[i] + at, count);
+        if (symmetric) weight += load(mirrored[i] + at, count);
+        // A NaN distance reaches every coordinate of the gradient.
+        b[v] = is_kernel ? weight * value[v] : weight + 0 * value[v];
       });
+    };
+    if (is_kernel) {
+      forces.weigh<Terms::kRepulsion, true>(values, weights);
+    } else {
+      forces.weigh<Terms::kRepulsion, false>(values, weights);
+    }
+    forces.apply({x.rows_in(rows).columns_in(columns), {}},
+                 {y.rows_in(others).columns_in(columns), {}}, out.rows_in(rows).columns_in(columns),
+                 {}, fresh);
+  };
+  sweep_rows(x.rows, y.rows, x.columns, threads, add);
 }
 
 const Bindings bindings([](nb::module_& module) {

@@ -117,24 +117,25 @@ double stein_sum(Particles x_array, Particles score_array, double lengthscale, b
     const auto [rows, others] = upper_tile(blocks, task % tiles);
     const Range range = ranges[task / tiles];
     const bool both = rows != others;
-    double total = 0;
-    with_forces<true>(distances, rows, others, kernel, 1, 2,
-                      [&, rows = rows, others = others](const Forces& forces, double trace) {
-                        if (range.begin == 0) total = both ? 2 * trace : trace;
-                        const Partition chunks(range.size, 128);
-                        const Buffer sums(2 * height, chunks.step);
-                        for (Index c = 0; c < chunks.count; ++c) {
-                          const Side part = all.columns_in(range).columns_in(chunks[c]);
-                          const Output chunk = sums.columns_in({0, chunks[c].size});
-                          const Output first = chunk.rows_in({0, rows.size}),
-                                       second = chunk.rows_in({height, others.size});
-                          forces.apply(part.rows_in(rows), part.rows_in(others), first,
-                                       both ? second : Output{}, true, true);
-                          total += dot(first, part.score.rows_in(rows));
-                          if (both) total += dot(second, part.score.rows_in(others));
-                        }
-                      });
-    return total;
+    std::optional<KernelForces<true>> forces;
+    if (x.columns > Forces::kFewColumns) forces.emplace(distances, rows, others, kernel, 1);
+    double total = 0, trace = forces && range.begin == 0 ? forces->trace : 0;
+    const Partition chunks(range.size, 128);
+    const Buffer sums(2 * height, chunks.step);
+    for (Index c = 0; c < chunks.count; ++c) {
+      const Side part = all.columns_in(range).columns_in(chunks[c]);
+      const Side first = part.rows_in(rows), second = part.rows_in(others);
+      const Output chunk = sums.columns_in({0, chunks[c].size});
+      const Output first_out = chunk.rows_in({0, rows.size});
+      const Output second_out = both ? chunk.rows_in({height, others.size}) : Output{};
+      if (forces) {
+        forces->apply(first, second, first_out, second_out, true, true);
+      } else {
+        trace = few_column_forces(first, second, kernel, 1, true, first_out, second_out, true);
+      }
+      total += dot(first_out, first.score) + dot(second_out, second.score);
+    }
+    return total + (both ? 2 : 1) * trace;
   };
   return sum_in_order(tiles * ranges.count, threads, share);
 }
