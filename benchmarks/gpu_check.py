@@ -44,12 +44,12 @@ def stages(device):
     shapes = "8x16833 or 16x2000000 or 1024x4096 or 4096x64 or 8192x2"
     direction = f"test_svgd_direction and ({shapes}) and not keops"
     return [
-        Stage("Tests", tests + workers, 0.40, ("pytest", "hypothesis", "scipy")),
-        benchmark("Sizes for a GPU", "test_gpu.py", 0.17),
-        benchmark("SVGD direction", "test_pairwise.py", 0.13, direction),
-        benchmark("Gradients", "test_particles.py", 0.12, "test_loss_and_grad and (sine or 784)"),
+        Stage("Tests", tests + workers, 0.44, ("pytest", "hypothesis", "scipy")),
+        benchmark("Sizes for a GPU", "test_gpu.py", 0.16),
+        benchmark("SVGD direction", "test_pairwise.py", 0.12, direction),
+        benchmark("Gradients", "test_particles.py", 0.11, "test_loss_and_grad and (sine or 784)"),
         benchmark("Training steps", "test_train_svgd.py", 0.08, "sine"),
-        benchmark("Error counts", "test_count_errors.py", 0.10),
+        benchmark("Error counts", "test_count_errors.py", 0.09),
     ]
 
 

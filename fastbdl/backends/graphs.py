@@ -83,8 +83,7 @@ def replayed(function: Callable[..., R], *args: Any) -> R:
     graphs = _graphs.get()
     if graphs is None or not _can_capture(args[0]):
         return function(*args)
-    kinds = ((a.shape, a.dtype, a.device) if isinstance(a, Tensor) else a for a in args)
-    key = (function, *kinds)
+    key = function, *[(a.shape, a.dtype, a.device) if isinstance(a, Tensor) else a for a in args]
     if (graph := graphs.get(key)) is None:
         size = sum(arg.nbytes for arg in args if isinstance(arg, Tensor))
         if size > _MOST_BYTES or len(graphs) >= _MOST_GRAPHS:

@@ -98,11 +98,13 @@ def main():
     parser.add_argument("--kernels", default="", help="only those whose names match this pattern")
     parser.add_argument("--quick", action="store_true", help="one launch of each kernel")
     options = parser.parse_args()
-    found = launches.record(launches.every_kind())
-    found = [launch for launch in found if re.search(options.kernels, launch[0].__name__)]
-    if options.quick:
-        found = list({launch[0]: launch for launch in found}.values())
-    count = sum(check(found, chip) for chip in options.chips)
+    count = 0
+    for chip in options.chips:
+        found = launches.record(launches.every_kind(), chip)
+        found = [launch for launch in found if re.search(options.kernels, launch[0].__name__)]
+        if options.quick:
+            found = {launch[0]: launch for launch in reversed(found)}.values()
+        count += check(found, chip)
     print(f"Triton {triton.__version__}: {count} faults")
     sys.exit(count > 0)
 

@@ -12,18 +12,21 @@ from triton.runtime.jit import KernelInterface
 
 from fastbdl.backends.chain import Activation
 from fastbdl.backends.noise import Noise
-from fastbdl.backends.triton import errors, mlp, pairwise, sampling, training, updates
+from fastbdl.backends.triton import errors, launching, mlp, pairwise, sampling, training, updates
 from tests.backends.test_mlp import make_chain
 
 
-def record(calls):
+def record(calls, chip=90):
     """The (kernel, grid, arguments, constants) of every launch that these calls would make."""
     found = []
 
     def launcher(kernel, grid):
         return lambda *args, **named: found.append((kernel, grid, args, named))
 
-    with mock.patch.object(KernelInterface, "__getitem__", launcher):
+    with (
+        mock.patch.object(KernelInterface, "__getitem__", launcher),
+        mock.patch.object(launching, "has_older_products", return_value=chip < 90),
+    ):
         for call in calls:
             call()
     return found

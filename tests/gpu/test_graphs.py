@@ -1,9 +1,14 @@
 """Replay from CUDA graphs. With no GPU, a stand-in keeps a graph's rule: it writes where it did."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
+from torch import nn
 
+import fastbdl
 from fastbdl.backends import graphs
+from tests.gpu.pretend import DEVICE, Accelerator
 
 
 @pytest.fixture
@@ -63,3 +68,19 @@ def test_what_is_not_captured(captures, where, monkeypatch):
         for factor in list(range(20)) * 6:
             graphs.replayed(scaled, small, factor)
     assert len(captures) == graphs._MOST_GRAPHS
+
+
+def train(x):
+    arguments = (x, x[:, :1]), nn.MSELoss(), 5, 4, nn.Linear, 3, 1
+    return fastbdl.train_svgd(*arguments, batch_size=10, seed=0, progress=False).particles.flat
+
+
+def test_train_svgd_replays_and_changes_no_bit(captures, where, monkeypatch):
+    on_gpu = where.type == "cuda"
+    backend = fastbdl.use_backend("triton" if on_gpu else "reference")
+    with backend, nullcontext() if on_gpu else Accelerator():
+        x = torch.randn(20, 3, device=where if on_gpu else DEVICE)
+        replayed = train(x)
+        assert len(captures) == 2  # the gradient and the direction
+        monkeypatch.setattr(graphs, "_can_capture", lambda _: False)
+        assert torch.equal(train(x), replayed)

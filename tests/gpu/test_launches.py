@@ -25,7 +25,8 @@ def found():
 def test_every_setting_is_among_those_compiled(found):
     for settings in SETTINGS.values():
         for setting in settings.values():
-            assert any(setting.items() <= named.items() for *_, named in found), setting
+            given = {item for item in setting.items() if item[0] != "older_warps"}
+            assert any(given <= named.items() for *_, named in found), setting
 
 
 def test_every_kernel_is_among_those_compiled(found):

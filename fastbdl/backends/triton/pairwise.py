@@ -54,22 +54,19 @@ def _plan(pairs: _Pairs, first: int, law: str, stein: bool) -> tuple[list[_Launc
         setting = pick("direct_forces", d)
         return [_Launch(direct_forces, ceil_div(n, setting["ROWS"]), setting)], 1
     if max(n, m) <= _FEW:
-        setting = pick("few_stein_forces" if stein else "few_forces", max(n, m))
+        setting = pick("few_forces", max(n, m))
         span = split_span(d, 1, _LEAST_COLUMNS, CHUNKS.value * setting["COLUMNS"])
         return [_Launch(few_forces, ceil_div(d, span), setting, (span,))], 1
-    setting = pick("wide_forces" if pairs.score is None else "narrow_forces")
-    settings, unfinished = [setting], None
-    if law == "rbf" and not stein and d > setting["COLUMNS"] and n * m * d >= _LEAST_DRAFT:
-        setting = pick("wide_forces")
-        settings = [pick("draft_forces"), setting]  # Their tiles are the same.
+    setting = pick("product_forces")
+    drafting = law == "rbf" and not stein and d > setting["COLUMNS"] and n * m * d >= _LEAST_DRAFT
+    settings = [pick("draft_forces"), setting] if drafting else [setting]
     down = ceil_div(n, setting["ROWS"])
-    programs = down * ceil_div(d, setting["COLUMNS"])
-    span = split_span(m, programs, _LEAST_SPAN, CHUNKS.value * setting["DEPTH"])
+    programs = [down * ceil_div(d, each["COLUMNS"]) for each in settings]
+    span = split_span(m, programs[0], _LEAST_SPAN, CHUNKS.value * setting["DEPTH"])
     splits = ceil_div(m, span)
-    if len(settings) > 1:
-        unfinished = pairs.x.new_empty(splits, down)
-    rest = span, first, unfinished
-    return [_Launch(product_forces, programs, each, rest) for each in settings], splits
+    rest = span, first, pairs.x.new_empty(splits, down) if drafting else None
+    launches = zip(programs, settings, strict=True)
+    return [_Launch(product_forces, count, each, rest) for count, each in launches], splits
 
 
 def _forces(
