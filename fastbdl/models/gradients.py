@@ -1,5 +1,8 @@
 """Each particle's loss on one batch and its gradient, by the route that the model takes."""
 
+import copy
+from collections.abc import Iterator
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +11,7 @@ from torch import Tensor
 from fastbdl.backends import mlp
 from fastbdl.backends.graphs import replayed
 from fastbdl.models import fused, losses
+from fastbdl.models.copying import closure_values
 from fastbdl.models.data import move
 from fastbdl.models.flat import FlatModel
 from fastbdl.models.layout import Inputs
@@ -43,22 +47,28 @@ class Task(NamedTuple):
 
     def _unfused(self, flat: Tensor, inputs: Inputs, y: Any) -> tuple[Tensor, Tensor]:
         model, layout, plan, loss = self.model, self.model.layout, self.plan, self.loss
-        values, grad = flat.new_empty(len(flat)), torch.empty_like(flat)
+        values, grad = [], torch.empty_like(flat)
         grad[:, layout.size :] = 0
-        weights, slots = layout.split(flat.data), layout.split(grad)
-        for start in range(0, len(flat), plan.chunk):
-            index = start if plan.chunk == 1 else slice(start, start + plan.chunk)
-            leaves = [weight[index].requires_grad_() for weight in weights]
+
+        def cut(matrix: Tensor) -> Iterator[tuple[Tensor, ...]]:
+            """For each particle or chunk, a view of each of its weights."""
+            views = layout.split(matrix)
+            return zip(
+                *(v.unbind() if plan.chunk == 1 else v.split(plan.chunk) for v in views),
+                strict=True,
+            )
+
+        for k, (weights, slots) in enumerate(zip(cut(flat), cut(grad), strict=True)):
+            leaves = [weight.data.requires_grad_() for weight in weights]
             if plan.chunk == 1:
-                total = value = loss.one(model.run_one(plan, start, leaves, inputs), y)
+                total = value = loss.one(model.run_one(plan, k, leaves, inputs), y)
             else:
-                value = loss.each(model.run_chunk(plan, start, leaves, inputs), y)
+                value = loss.each(model.run_chunk(plan, k * plan.chunk, leaves, inputs), y)
                 total = value.sum()
-            values[index] = value.detach()
+            values.append(value.detach())
             parts = torch.autograd.grad(total, leaves, materialize_grads=True)
-            for slot, part in zip(slots, parts, strict=True):
-                slot[index] = part.to_dense() if part.is_sparse else part
-        return values, grad
+            torch._foreach_copy_(slots, [p.to_dense() if p.is_sparse else p for p in parts])
+        return torch.hstack(values).to(flat.dtype), grad
 
 
 class Gradients:
@@ -80,7 +90,7 @@ class Gradients:
     def _fit_loss(self, flat: Tensor, loss_fn: LossFn, plan: Plan, inputs: Inputs, y: Any) -> Loss:
         if loss := losses.stock_loss(loss_fn, plan.output, y):
             return loss
-        key = (id(loss_fn), id(plan), *((t.shape, t.dtype) for t in tensors_in(y)))
+        key = (_identity(loss_fn), id(plan), *((t.shape, t.dtype) for t in tensors_in(y)))
         if key not in self._losses:
             if len(self._losses) >= _MOST_LOSSES:
                 del self._losses[next(iter(self._losses))]
@@ -90,7 +100,19 @@ class Gradients:
                     output = self._model.module(flat[0])(*args, **kwargs)
                 # Holding the function and the plan keeps their ids from being reused.
                 self._losses[key] = losses.custom_loss(loss_fn, output, y), plan
-        return self._losses[key][0]
+        loss = self._losses[key][0]
+        if loss.loss_fn is not loss_fn:
+            loss = copy.copy(loss)
+            loss.loss_fn = loss_fn
+        return loss
+
+
+def _identity(loss_fn: LossFn) -> Any:
+    """Equal for functions that treat shapes alike, as a lambda that is written in a loop does."""
+    if not isinstance(loss_fn, FunctionType):
+        return id(loss_fn)
+    held = [*(value for _, value in closure_values(loss_fn)), *(loss_fn.__defaults__ or ())]
+    return loss_fn.__code__, *(type(v) if isinstance(v, float | Tensor) else id(v) for v in held)
 
 
 def _on_kernel(

@@ -72,6 +72,8 @@ def named_tensors(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, Tensor
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"a model must be an nn.Module, got {type(model).__name__}")
+    if any(isinstance(part, torch.jit.ScriptModule) for part in model.modules()):
+        raise TypeError("a model must be an ordinary nn.Module, got one compiled by TorchScript")
     parameters = dict(model.named_parameters())
     weights: dict[str, Tensor] = {k: p for k, p in parameters.items() if p.requires_grad}
     frozen = {k: p for k, p in parameters.items() if not p.requires_grad}

@@ -35,6 +35,8 @@ def build_models(make_model: MakeModel) -> Iterator[nn.Module]:
 
 
 def _check_distinct(flat: Tensor) -> None:
+    if flat.shape[1] < 4 and not torch.equal(flat[1:], flat[:-1]):
+        return  # Among many particles of so few weights, two can be equal by chance.
     rows_by_sum: dict[float, list[int]] = {}
     for i, total in enumerate(flat.sum(1, dtype=torch.float32).tolist()):
         for j in rows_by_sum.setdefault(total, []):

@@ -5,7 +5,9 @@ The choice follows from a trace and never from a timing, so that a seed fixes th
 
 import weakref
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,6 +24,9 @@ from fastbdl.models.probes import Probe
 from fastbdl.models.recognition import read_chain
 from fastbdl.models.seeds import seeded
 from fastbdl.models.tracing import Trace, tensors_in
+
+# A chain that would write more values than this is planned on a few rows and on shapes alone.
+_MOST_TRACED_VALUES, _FEW_ROWS = 2**25, 64
 
 
 class Route(str):
@@ -111,6 +116,23 @@ def _find_chain(trace: Trace, layout: Layout, weights: list[Tensor], inputs: Inp
     return read_chain(trace, args[0], weights, layout.entries)
 
 
+def _for_more_rows(
+    plan: Plan, layout: Layout, flat: Tensor, state: Sequence[Tensor], x: Tensor
+) -> Plan | None:
+    """The fused plan of x's first rows, if the module runs the same chain on x's shape."""
+    if plan.chain is None or plan.values * len(x) <= _MOST_TRACED_VALUES * _FEW_ROWS:
+        return None
+    with torch.inference_mode(False), torch.enable_grad():
+        x, *tensors = (torch.empty_like(t, device="meta") for t in (x, *layout.split(flat), *state))
+        weights = [weight.requires_grad_() for weight in tensors[: len(layout.entries)]]
+        trace = tracing.record(
+            lambda: layout.fork().run(weights, tensors[len(weights) :], (x,), {})
+        )
+    if trace.unseen or _find_chain(trace, layout, weights, ((x,), {})) != plan.chain:
+        return None
+    return replace(plan, output=trace.output.detach(), values=sum(trace.sizes()))
+
+
 class Planner:
     """Makes plans for one module, and remembers what it has confirmed by running it."""
 
@@ -131,6 +153,29 @@ class Planner:
         loop_reason: str | None,
     ) -> Plan:
         """The plan for this many particles, of which `flat` (d,) and `state` are one."""
+        plan_for = partial(self._plan, layout, flat, state, particles, loop_reason)
+        args, kwargs = inputs
+        x = args[0] if len(args) == 1 and not kwargs else None
+        if isinstance(x, Tensor) and x.ndim > 1 and len(x) > 64 * _FEW_ROWS:
+            # A real trace would take far more time and memory than the fused call itself.
+            with suppress(RuntimeError, ValueError, AssertionError):  # It needs all the rows.
+                if plan := _for_more_rows(plan_for(((x[:_FEW_ROWS],), {})), layout, flat, state, x):
+                    return plan
+        try:
+            return plan_for(inputs)
+        except tracing.OperationError as error:
+            given = ", ".join(f"{tuple(t.shape)} in {t.dtype}" for t in tensors_in(inputs))
+            raise ValueError(f"x must be an input of the model, got {given}: {error}") from error
+
+    def _plan(
+        self,
+        layout: Layout,
+        flat: Tensor,
+        state: Sequence[Tensor],
+        particles: int,
+        loop_reason: str | None,
+        inputs: Inputs,
+    ) -> Plan:
         with seeded(0, flat.device), torch.inference_mode(False), torch.enable_grad():
             flat = flat.detach().clone()
             probe = Probe(layout, flat, state, inputs)

@@ -25,6 +25,10 @@ _UNSEEN = {
 }
 
 
+class OperationError(RuntimeError):
+    """An ATen operation refused its arguments."""
+
+
 @dataclass(frozen=True)
 class Operation:
     op: Any
@@ -70,7 +74,12 @@ class _Operations(TorchDispatchMode):
         return False  # Otherwise the first operation imports torch._dynamo, which takes a second.
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = op(*args, **(kwargs or {}))
+        try:
+            result = op(*args, **(kwargs or {}))
+        except RuntimeError as error:
+            if type(error) is not RuntimeError:
+                raise
+            raise OperationError(*error.args) from None
         self._note(Operation(op, args, kwargs or {}, result))
         return result
 

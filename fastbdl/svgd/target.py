@@ -5,7 +5,8 @@
 A particle's row holds its d weights, then the log of each precision that it learns.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -22,6 +23,16 @@ from fastbdl.models.storage import digest
 from fastbdl.ops.checks import working
 from fastbdl.svgd.likelihoods import GaussianLikelihood
 from fastbdl.svgd.priors import GaussianPrior, HierarchicalPrior, Prior, custom_score
+
+
+@contextmanager
+def _without_cudnn() -> Iterator[None]:
+    """cuDNN rounds to TF32, and its recurrent layers have no backward pass in eval mode."""
+    was_enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = was_enabled
 
 
 class Target:
@@ -60,8 +71,7 @@ class Target:
         plain = {k: v for k, v in model["attributes"][0].items() if not isinstance(v, Tensor)}
         weights = torch.arange(self.size, device=flat.device).remainder(97).sin().mul(0.05)[None]
         one = Particles.from_flat(self._particles.module(0), weights.to(flat)).eval()
-        # cuDNN's recurrent layers have no backward pass in eval mode.
-        with seeded(0, flat.device), torch.backends.cudnn.flags(enabled=False):
+        with seeded(0, flat.device), _without_cudnn():
             gradient = one.loss_and_grad(self._loss_fn, inputs, y)[1]
             prior = self._prior
             return {

@@ -67,6 +67,14 @@ def test_equals_a_loop_on_the_clean_target(name, middle):
     close(particles.loss_and_grad(loss_fn, x, given), loop(modules(particles), loss_fn, x, clean))
 
 
+def test_a_lambda_written_in_a_loop_uses_its_own_values():
+    particles, x = Particles(partial(network, 1, nn.ReLU), 3), torch.randn(5, 4)
+    plain = particles.loss_and_grad(F.l1_loss, x, VALUES)[1]
+    for scale in (2.0, 3.0):
+        actual = particles.loss_and_grad(lambda f, y, s=scale: s * F.l1_loss(f, y), x, VALUES)
+        close(actual[1], scale * plain)
+
+
 def test_nll_after_a_log_softmax():
     particles, x = (
         Particles(partial(network, 3, nn.ReLU, partial(nn.LogSoftmax, 1)), 3),

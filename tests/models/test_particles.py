@@ -57,6 +57,7 @@ def seeds_itself():
         (lambda: Particles(mlp(), 2), "returns a new module"),
         (lambda: Particles(lambda: None, 2), "must return an nn.Module"),
         (lambda: Particles(nn.ReLU, 2), "trainable parameter"),
+        (lambda: Particles(mlp, 2)(torch.ones(3, 5)), r"x must be .* got \(3, 5\)"),
         (lambda: Particles(mlp, 0), "n must be"),
         (lambda: Particles(mlp, 2, seed=-1), "seed"),
         (lambda: Particles(lambda: nn.Sequential(mlp(), mlp().double()), 2), "one real dtype"),
@@ -166,6 +167,19 @@ def test_later_changes_to_the_users_modules_and_to_copies_stay_apart():
         nn.init.zeros_(next(other.parameters()))
     close(particles(x), expected)
     close(pickle.loads(pickle.dumps(particles))(x), expected)
+
+
+def test_many_rows_are_planned_without_being_traced(monkeypatch, capsys):
+    def by_size(model, x):
+        print(0 if x.is_meta else len(x))
+        return model.b(model.a(x).relu() if len(x) < 6000 else model.a(x).tanh())
+
+    monkeypatch.setattr(routes, "_MOST_TRACED_VALUES", 100)
+    particles, x = Particles(lambda: Net(by_size), 2), torch.randn(7000, 4)
+    particles(x[:5000])
+    assert (set(capsys.readouterr().out.split()), particles.route) == ({"0", "64"}, "fused")
+    for rows in (x[:5000], x):
+        close(particles(rows), torch.stack([model(rows) for model in modules(particles)]))
 
 
 def test_threads_do_not_see_each_others_weights():
