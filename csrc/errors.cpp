@@ -3,9 +3,11 @@
 // Activations are in panels, each (units, kPanel): a product streams through one in order, however
 // many rows the block has.
 #include <atomic>
+#include <optional>
 
 #include "classify.h"
 #include "philox.h"
+#include "sparse.h"
 
 namespace fastbdl {
 namespace {
@@ -108,17 +110,19 @@ void count_errors(Array<const float, 1> mean, Array<const float, 1> std, Array<c
 }
 
 // The mean and the standard deviation of a layer's outputs, given its inputs h, which are lost.
-void moments(const Layer& layer, const float* mean, const float* variance, float* h, Index rows,
-             float* center, float* spread) {
+void moments(const Layer& layer, const std::optional<SparseLayer>& sparse, const float* mean,
+             const float* variance, float* h, Index rows, float* center, float* spread) {
   const Index step = slab_units(layer);
   const auto multiply = [&](const float* flat, float* to) {
     for (Index j = 0; j < layer.outputs; j += step) {
       apply(slab_of(without_activation(layer), j, step), flat, h, rows, layer.outputs, to + j * kPanel);
     }
   };
-  multiply(mean, center);
-  square(h, rows * layer.inputs, h);
-  multiply(variance, spread);
+  if (!sparse || !sparse->moments(h, rows, center, spread)) {
+    multiply(mean, center);
+    square(h, rows * layer.inputs, h);
+    multiply(variance, spread);
+  }
   for (Index i = 0; i < rows * layer.outputs; i += kLanes) store(spread + i, sqrt(load(spread + i)));
 }
 
@@ -130,6 +134,13 @@ Index count_row_errors(Array<const float, 1> mean, Array<const float, 1> std,
   const Noise noise(fields);
   const Scratch<float> variance(std.size());
   square(std.data(), std.size(), variance.data());
+  const std::vector<Layer>& layers = problem.layers;
+  std::vector<std::optional<SparseLayer>> sparse(layers.size());
+  for (std::size_t l = 1; l < layers.size() && passes * problem.rows >= 256; ++l) {
+    if (layers[l - 1].activation == Activation::kRelu && SparseLayer::suits(layers[l])) {
+      sparse[l].emplace(layers[l], mean.data(), variance.data(), threads);
+    }
+  }
   const Index height = std::min<Index>(192, round_up(problem.rows, kPanel));
   const Index blocks = ceil_div(problem.rows, height);
   const Index run = std::clamp<Index>(kMostWork / (2 * (problem.weights + 25 * problem.units) * height),
@@ -145,11 +156,11 @@ Index count_row_errors(Array<const float, 1> mean, Array<const float, 1> std,
     const Index begin = task % runs * run;
     for (Index pass = begin; pass < std::min(passes, begin + run); ++pass) {
       Index unit = pass * problem.units;
-      for (const Layer& layer : problem.layers) {
-        const bool is_first = &layer == &problem.layers[0];
-        float *const center = (is_first ? kept : later).data(), *const spread = center + size;
-        if (!is_first || pass == begin) {
-          moments(layer, mean.data(), variance.data(), h.data(), rows, center, spread);
+      for (std::size_t l = 0; l < layers.size(); ++l) {
+        const Layer& layer = layers[l];
+        float *const center = (l ? later : kept).data(), *const spread = center + size;
+        if (l || pass == begin) {
+          moments(layer, sparse[l], mean.data(), variance.data(), h.data(), rows, center, spread);
         }
         for (Index j = 0; j < layer.outputs; ++j, ++unit) {
           noise.for_each(unit, first, rows, [&](Index row, Floats e, Index) FASTBDL_LAMBDA {

@@ -38,9 +38,8 @@ def main():
     shuffled = y[torch.randperm(len(y), generator=torch.Generator().manual_seed(0))]
     parrot = prior.module()
     train_by_sgd(parrot, x, shuffled, epochs=200)
-    print(
-        f"SGD's training error on random labels: {(parrot(x).argmax(1) != shuffled).float().mean():.3f}"
-    )
+    error = (parrot(x).argmax(1) != shuffled).float().mean()
+    print(f"SGD's training error on random labels is {error:.3f}.")
     posterior = pacbayes.optimize_bound(prior, (x, shuffled), start=parrot, seed=0)
     certificate = pacbayes.certify(posterior, prior, (x, shuffled), seed=0)
     print(certificate)

@@ -96,11 +96,8 @@ class Certificate:
     def save(self, path: storage.PathLike) -> None:
         """Write the terms as JSON, atomically."""
         content = {"fastbdl": "certificate", "version": storage.FORMAT_VERSION, **asdict(self)}
-        path = Path(path).resolve()
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
-        partial.write_text(json.dumps(content, indent=2, allow_nan=False) + "\n")
-        partial.replace(path)
+        with storage.replacing(path) as file:
+            file.write(json.dumps(content, indent=2, allow_nan=False).encode() + b"\n")
 
     @classmethod
     def load(cls, path: storage.PathLike) -> Self:
@@ -109,10 +106,7 @@ class Certificate:
             content = json.loads(Path(path).read_bytes())
         except ValueError as error:
             raise ValueError(f"{path} is truncated, damaged or not JSON: {error}") from error
-        if not isinstance(content, dict) or content.get("fastbdl") != "certificate":
-            raise ValueError(f"{path} must be a fastbdl certificate file, but it holds other data")
-        if content.get("version") != storage.FORMAT_VERSION:
-            raise ValueError(f"{path} has an unknown format version, {content.get('version')}")
+        storage.check_header(path, content, "certificate")
         try:
             terms: Any = {field.name: content[field.name] for field in fields(cls)}
             self = cls(**terms | {"prior_indices": tuple(terms["prior_indices"])})

@@ -25,6 +25,7 @@ def training_loss(losses: Sequence[float]) -> Figure:
     """The mean loss of each epoch."""
     figure, axes = _panels(1)
     axes.plot(range(1, len(losses) + 1), losses)
+    axes.locator_params(axis="x", integer=True)
     axes.set(xlabel="epoch", ylabel="training loss", ylim=(0, None))
     return figure
 

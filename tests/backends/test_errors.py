@@ -91,8 +91,8 @@ def test_activations(fast_device, check, activation):
 
 @pytest.mark.parametrize(
     ("widths", "rows", "repeats"),
-    [((701, 130, 3), 300, 2), ((3, 4, 2), 9001, 5), ((4, 3), 20, 150)],
-    ids=["slabs of weights", "blocks of rows", "runs of draws"],
+    [((701, 130, 3), 300, 2), ((9, 301, 190, 3), 210, 2), ((3, 4, 2), 9001, 5), ((4, 3), 20, 150)],
+    ids=["slabs of weights", "sparse products", "blocks of rows", "runs of draws"],
 )
 def test_large_shapes(fast_device, check, widths, rows, repeats):
     check(fast_device, *make_chain(widths), rows, repeats)
@@ -128,3 +128,10 @@ def test_ties_and_nan_are_errors(fast_device, count, logits, label, wrong):
     x, labels = mean.new_ones(3, 1), torch.full((3,), label, device=fast_device)
     chain = Chain((Layer(1, len(logits), 0, None),))
     assert count(mean, torch.zeros_like(mean), x, labels, chain, 1, NOISE).sum() == 3 * wrong
+
+
+def test_a_nan_weight_behind_a_closed_relu_still_spoils_the_row(fast_device):
+    chain, size = make_chain((2, 300, 96, 2))
+    mean, std, x, labels = (tensor.to(fast_device) for tensor in make_problem(chain, size, 300))
+    mean[chain.layers[1].weight] = math.nan
+    assert errors.count_row_errors(mean, std, x, labels, chain, 1, NOISE) == 300

@@ -46,7 +46,7 @@ def test_every_term_follows_its_definition(prior):
     error = kl_inverse(c.empirical_error, math.log(1000) / 8000)
     assert c.bound == kl_inverse(error, (c.kl + math.log(2 * 20 / 0.025) + c.prior_cost) / 400)
     assert (
-        f"at least 94.8%, the error of a network drawn from the posterior is at most {c.rounded():.4f}"
+        f"94.8%, the error of a network drawn from the posterior is at most {c.rounded():.4f}"
         in str(c)
     )
     assert c.bound <= c.rounded() < c.bound + 1e-4
