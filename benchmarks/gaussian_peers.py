@@ -8,7 +8,9 @@ from benchmarks.networks import linears
 
 
 def layer_means(model):
-    return [(layer.weight.detach().clone(), layer.bias.detach().clone()) for layer in linears(model)]
+    return [
+        (layer.weight.detach().clone(), layer.bias.detach().clone()) for layer in linears(model)
+    ]
 
 
 def _errors(layers, x, y):
@@ -31,7 +33,9 @@ def loop_counts(means, std, x, y, draws):
 def _in_chunks(count, means, x, draws):
     """Calls count(k) on chunks of draws whose weights and activations fit in the cache."""
     values = sum(w.numel() + len(x) * len(w) for w, _ in means)
-    chunk = max(k for k in range(1, draws + 1) if draws % k == 0 and (k == 1 or k * values <= 2**22))
+    chunk = max(
+        k for k in range(1, draws + 1) if draws % k == 0 and (k == 1 or k * values <= 2**22)
+    )
     return lambda: [count(chunk) for _ in range(draws // chunk)]
 
 
@@ -80,7 +84,9 @@ def bound_steps(model, x, y, steps, batch, transform):
 
     @transform
     def objective(h, labels):
-        kl = sum((a**2 + (2 * r).expm1() - 2 * r).sum() / 2 for a, r in zip(moves, ratios, strict=True))
+        kl = sum(
+            (a**2 + (2 * r).expm1() - 2 * r).sum() / 2 for a, r in zip(moves, ratios, strict=True)
+        )
         for i, scale in enumerate(scales.exp()):
             pair = (2 * i, 2 * i + 1)
             h = h.relu() if i else h

@@ -26,7 +26,8 @@ def plain_linear(x, mean, std, bias_mean, bias_std, *, draws, seed):
 
 @pytest.mark.parametrize("name", ["fastbdl", "eager", "compile"])
 @pytest.mark.parametrize(
-    ("batch", "inputs", "outputs", "draws"), [(16, 784, 600, 16), (256, 784, 600, 8), (500, 64, 64, 64)]
+    ("batch", "inputs", "outputs", "draws"),
+    [(16, 784, 600, 16), (256, 784, 600, 8), (500, 64, 64, 64)],
 )
 def test_sampled_linear(measure, batch, inputs, outputs, draws, name):
     tensors = torch.randn(batch, inputs), *torch.rand(2, outputs, inputs), *torch.rand(2, outputs)

@@ -207,7 +207,7 @@ void surrogate_gradient(Array<const float, 2> gaussian, Array<const float, 2> x,
   }
   each_block([&](Index first, Index count) { step.backward(first, count); });
 
-  constexpr Index kInputs = 128;
+  constexpr Index kInputs = 64;
   std::vector<std::pair<Index, Index>> tasks;
   for (Index l = 0; const Layer& layer : problem.layers) {
     for (Index first = 0; first < layer.inputs; first += kInputs) tasks.emplace_back(l, first);

@@ -1,6 +1,5 @@
 """Differentiable Gaussian draws whose noise is regenerated, never stored."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,9 +9,6 @@ from fastbdl.backends import sampling
 from fastbdl.backends.noise import Noise, Stream
 from fastbdl.ops.checks import check_alike, check_count, check_floats, working
 from fastbdl.ops.library import define
-
-# The drawn weights that sampled_linear holds at one time.
-_BLOCK_WEIGHTS = 2**20
 
 
 def check_noise(seed: Any, first_draw: Any, draws: int, indices: int) -> Noise:
@@ -102,62 +98,44 @@ def sample_gaussian(
     return draw_vectors(mean, std, draws, check_noise(seed, first_draw, draws, mean.shape[0]))
 
 
-def _weight_blocks(
-    mean: Tensor, std: Tensor, draws: int, key: int, draw: int, index: int
-) -> Iterator[tuple[slice, slice, tuple[int, int, int], Tensor]]:
-    """Yields (draws, output units, their noise, their weights) for blocks of bounded size."""
-    outputs, inputs = mean.shape
-    height = max(1, min(outputs, _BLOCK_WEIGHTS // max(inputs, 1)))
-    depth = max(1, _BLOCK_WEIGHTS // max(height * inputs, 1))
-    for i in range(0, outputs, height):
-        units = slice(i, i + height)
-        block_mean, block_std = mean[units].flatten(), std[units].flatten()
-        for k in range(0, draws, depth):
-            count, noise = min(depth, draws - k), (key, draw + k, index + i * inputs)
-            weight = _sample_gaussian(block_mean, block_std, count, *noise)
-            yield slice(k, k + count), units, noise, weight.view(count, *mean[units].shape)
-
-
 def _keep_operands(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(*inputs[:3])
-    ctx.draws, ctx.noise = inputs[3], inputs[4:]
+    ctx.noise = inputs[4:]
 
 
 def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    x, mean, std = ctx.saved_tensors
+    (x, mean, std), (key, draw, index) = ctx.saved_tensors, ctx.noise
+    is_shared, inputs = x.shape[0] == 1, x.shape[2]
     # Made from grad, so that under vmap they are batched whenever what is added to them is.
-    grad_x, grad_mean, grad_std = (grad.new_zeros(t.shape) for t in (x, mean, std))
+    grad_x = grad.new_zeros(x.shape) if ctx.needs_input_grad[0] else None
+    grad_mean, grad_std = grad.new_zeros(mean.shape), grad.new_zeros(std.shape)
     with torch.autocast(x.device.type, enabled=False):
-        for draws, units, noise, weight in _weight_blocks(mean, std, ctx.draws, *ctx.noise):
-            block, rows = grad[draws, :, units], x if x.ndim == 2 else x[draws]
-            if ctx.needs_input_grad[0] and x.ndim == 2:
-                grad_x += block.transpose(0, 1).flatten(1) @ weight.flatten(0, 1)
-            elif ctx.needs_input_grad[0]:
-                grad_x[draws] += block @ weight
-            grad_weight = block.mT @ rows
+        for draws, units in sampling.weight_blocks(grad.shape[0], *mean.shape):
+            block, shape = grad[draws, :, units], mean[units].shape
+            noise = key, draw + draws.start, index + units.start * inputs
+            if grad_x is not None:
+                gaussian = mean[units].flatten(), std[units].flatten()
+                weight = _sample_gaussian(*gaussian, block.shape[0], *noise).unflatten(1, shape)
+                if is_shared:
+                    grad_x += block.transpose(0, 1).flatten(1) @ weight.flatten(0, 1)
+                else:
+                    grad_x[draws] += block @ weight
+            grad_weight = block.mT @ (x[0] if is_shared else x[draws])
             grad_mean[units] += grad_weight.sum(0)
-            grad_std[units] += _noise_dot(grad_weight.flatten(1), *noise).view(weight.shape[1:])
-    return grad_x if ctx.needs_input_grad[0] else None, grad_mean, grad_std, None, None, None, None
+            grad_std[units] += _noise_dot(grad_weight.flatten(1), *noise).view(shape)
+    return grad_x, grad_mean, grad_std, grad.sum(1), None, None, None
 
 
 @define(
-    fake=lambda x, mean, std, draws, *_: x.new_empty(draws, x.shape[-2], mean.shape[0]),
+    fake=lambda x, mean, std, bias, *_: x.new_empty(bias.shape[0], x.shape[1], mean.shape[0]),
     setup_context=_keep_operands,
     backward=_linear_backward,
 )
 def _sampled_linear(
-    x: Tensor, mean: Tensor, std: Tensor, draws: int, key: int, draw: int, index: int
+    x: Tensor, mean: Tensor, std: Tensor, bias: Tensor, key: int, draw: int, index: int
 ) -> Tensor:
-    out = x.new_empty(draws, x.shape[-2], mean.shape[0])
-    with torch.autocast(x.device.type, enabled=False):
-        for block, units, _, weight in _weight_blocks(mean, std, draws, key, draw, index):
-            out[block, :, units] = (x if x.ndim == 2 else x[block]) @ weight.mT
-    return out
-
-
-def draw_product(x: Tensor, mean: Tensor, std: Tensor, draws: int, noise: Noise) -> Tensor:
-    """`sampled_linear` with no bias or checks, at any place in its stream, in the working type."""
-    return _sampled_linear(working(x), working(mean), working(std), draws, *_pack(noise))
+    x, mean, std, bias = (tensor.contiguous() for tensor in (x, mean, std, bias))
+    return sampling.sampled_product(x, mean, std, bias, _unpack(key, draw, index))
 
 
 def sampled_linear(
@@ -205,12 +183,8 @@ def sampled_linear(
             )
     noise = check_noise(seed, first_draw, draws, outputs * (inputs + 1))
 
-    out = draw_product(x, weight_mean, weight_std, draws, noise)
-    if bias_mean is not None:
-        bias = working(bias_mean)
-        if bias_std is not None:
-            bias = draw_vectors(bias, bias_std, draws, noise.shift(indices=outputs * inputs))[
-                :, None
-            ]
-        out = out + bias
-    return out.to(x.dtype)
+    bias = working(x.new_zeros(outputs) if bias_mean is None else bias_mean)
+    if bias_std is not None:
+        bias = draw_vectors(bias, bias_std, draws, noise.shift(indices=outputs * inputs))
+    rows, mean, std = working(x if stacked else x[None]), working(weight_mean), working(weight_std)
+    return _sampled_linear(rows, mean, std, bias.expand(draws, outputs), *_pack(noise)).to(x.dtype)

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,7 +22,7 @@ from fastbdl.pacbayes.bounds import complexity, kl_inverse
 from fastbdl.pacbayes.priors import Prior
 from fastbdl.pacbayes.runs import Batches, check_progress
 
-Objective = Callable[[float, float], float]
+Objective = Callable[[Any, Any], Any]
 
 # The steps between two looks at the error and the KL, each of which makes a GPU wait.
 _PERIOD = 16
@@ -61,7 +62,7 @@ class Descent:
         delta: float,
         seed: int,
     ) -> None:
-        self.steps, self._batches, self._seed = steps, batches, seed
+        self.steps, self._done, self._batches, self._seed = steps, 0, batches, seed
         self._objective, self._delta, self._n = objective, delta, len(batches.rows)
         self._center, self._layers = prior.mean, prior.layer_sizes()
         self._sizes, self._magnitudes = list(self._layers.values()), prior.layer_magnitudes()
@@ -83,7 +84,9 @@ class Descent:
 
     @property
     def history(self) -> dict[str, list[float]]:
-        return self._course.history
+        columns = dict(self._course.history)
+        bound = kl_inverse(columns["error"], columns.pop("complexity"))
+        return columns | {"bound": bound.tolist()}
 
     def gaussian(self) -> tuple[Tensor, Tensor]:
         """The posterior's mean and standard deviation."""
@@ -124,8 +127,9 @@ class Descent:
             (rate, rate),
             self._totals,
         )
-        if (self.steps - 1 - number) % min(_PERIOD, 1 + self.steps // 64) == 0:
-            self._look(number + 1)
+        self._done = number + 1
+        if (self.steps - self._done) % min(_PERIOD, 1 + self.steps // 32) == 0:
+            self._look(self._done)
 
     def _gradient_by_weights(
         self, x: Any, labels: Tensor, noise: Noise, sharpness: float, exponent: float
@@ -150,16 +154,21 @@ class Descent:
         self._errors.zero_()
         course.rows = 0
         c = complexity(kl, course.cost, self._n, self._delta)
-        row = {"step": number, "error": error, "kl": kl, "bound": kl_inverse(error, c)}
+        row = {"step": number, "error": error, "kl": kl, "complexity": c}
         for name, value in row.items():
             course.history.setdefault(name, []).append(value)
 
         # Beyond these limits the kl bound is too flat to steer by.
         recent = course.history["error"][-4:]
         q, c = min(max(sum(recent) / len(recent), 1e-3), 0.9), min(c, 1.0)
-        here = self._objective(q, c)
-        by_q, by_c = self._objective(q + 1e-6, c) - here, self._objective(q, c + 1e-6) - here
-        course.kl_weight = by_c / by_q / self._n * min(1, done / _WARM) ** 2
+        here, by_q, by_c = self._objective(np.array([q, q + 1e-6, q]), np.array([c, c, c + 1e-6]))
+        if not (by_q > here and by_c >= here):
+            raise ValueError(
+                f"objective must rise with the error and the complexity, also at {q, c}"
+            )
+        course.kl_weight = (
+            float((by_c - here) / (by_q - here)) / self._n * min(1, done / _WARM) ** 2
+        )
 
         if done < _FIXED:
             self._move_scales(slopes, _SCALE_RATE * (1 - done))
@@ -189,21 +198,21 @@ class Descent:
         course.scales, course.cost = list(map(grid.grid_scale, indices)), self._cost(indices)
         course.is_fixed = True
 
-    def final_bound(self) -> float:
-        """The bound at the last KL and the error of the run's last tenth."""
-        last = self.history["error"][-max(1, len(self.history["error"]) // 10) :]
-        c = complexity(self.history["kl"][-1], self._course.cost, self._n, self._delta)
-        return kl_inverse(sum(last) / len(last), c)
+    def estimate(self) -> float:
+        """The bound at the last KL and the error of the last tenth of the run so far."""
+        history = self._course.history
+        last = history["error"][-max(1, len(history["error"]) // 10) :]
+        return kl_inverse(sum(last) / len(last), history["complexity"][-1])
 
     def status(self) -> str:
-        names = ("error", "kl", "bound") if self.history else ()
-        return ", ".join(f"{name} {self.history[name][-1]:.3g}" for name in names)
+        history = self._course.history
+        return f"KL {history['kl'][-1]:.0f}, bound about {self.estimate():.3f}" if history else ""
 
     def _tensors(self) -> list[Tensor]:
         return [self._gaussian, self._state, self._totals, self._errors]
 
     def state_dict(self) -> dict[str, Any]:
-        check_progress(self._totals, "the bound", int(self.history.get("step", [0])[-1]) + _PERIOD)
+        check_progress(self._totals, "the bound", self._done)
         return {"tensors": self._tensors(), "course": asdict(self._course)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

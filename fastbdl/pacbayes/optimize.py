@@ -80,8 +80,8 @@ def optimize_bound(
 
     It trains in eval mode on the rows of `data` that the prior has not seen, from the prior's mean
     or from `start`, a copy of `prior.module()` that you trained. `objective` is "kl" (the bound
-    itself), "classic", "quadratic", "lambda", or a function of the error and the complexity. If the
-    prior's own mean has the smaller bound, as a well-learnt one often does, the result is
+    itself), "classic", "quadratic", "lambda", or a function of arrays of errors and complexities.
+    If the prior's own mean has the smaller bound, as a well-learnt one often does, the result is
     `prior.as_posterior()`. Either way, `.history` holds running estimates under "step", "error",
     "kl" and "bound"; only `certify` gives a valid bound. A run resumes from its `checkpoint`.
 
@@ -133,7 +133,7 @@ def optimize_bound(
         run.complete(descent, settings, progress)
 
     unmoved = bounds.complexity(0, scales.index_cost(1), n, delta)
-    if bounds.kl_inverse(prior_errors / n, unmoved) < descent.final_bound():
+    if bounds.kl_inverse(prior_errors / n, unmoved) < descent.estimate():
         posterior = prior.as_posterior()
     else:
         mean, std = descent.gaussian()

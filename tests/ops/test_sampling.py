@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from fastbdl.backends.noise import Noise
+from fastbdl.backends.reference import sampling
 from fastbdl.backends.reference.sampling import normals
-from fastbdl.ops import sample_gaussian, sampled_linear, sampling
+from fastbdl.ops import sample_gaussian, sampled_linear
 
 
 def operands(*x_shape, outputs=3, **options):
@@ -41,6 +42,14 @@ def test_sampled_linear_and_its_gradients(fast_device, monkeypatch, block, x_sha
     inputs = operands(*x_shape, device=fast_device)
     result = sampled_linear(*inputs, draws=5, seed=3, first_draw=2)
     assert_same_with_gradients(result, plain_linear(*(t.double() for t in inputs), 5, 3, 2), inputs)
+
+
+@pytest.mark.parametrize(("batch", "inputs", "outputs"), [(2100, 3, 17), (55, 1601, 70)])
+def test_sampled_linear_on_several_tiles(fast_device, batch, inputs, outputs):
+    tensors = operands(batch, inputs, outputs=outputs, device=fast_device)
+    exact = plain_linear(*(t.double() for t in tensors), 2, 3).float()
+    result = sampled_linear(*tensors, draws=2, seed=3)
+    torch.testing.assert_close(result, exact, rtol=1e-5, atol=1e-5)
 
 
 def test_a_bias_may_be_absent_or_fixed():
@@ -82,7 +91,9 @@ def test_opcheck():
     x, mean, std, bias, bias_std = operands(4, 7)
     noise = (1, 3, 5)
     torch.library.opcheck(torch.ops.fastbdl.sample_gaussian, (bias, bias_std, 2, *noise))
-    torch.library.opcheck(torch.ops.fastbdl.sampled_linear, (x, mean, std, 2, *noise))
+    torch.library.opcheck(
+        torch.ops.fastbdl.sampled_linear, (x[None], mean, std, bias[None], *noise)
+    )
 
 
 def test_compiles_to_one_graph_for_changing_seeds():

@@ -16,3 +16,9 @@ def noise_dot(grad: Tensor, noise: Noise) -> Tensor:
     out = grad.new_empty(grad.shape[1])
     run("noise_dot", grad, noise, out)
     return out
+
+
+def sampled_product(x: Tensor, mean: Tensor, std: Tensor, bias: Tensor, noise: Noise) -> Tensor:
+    out = x.new_empty(bias.shape[0], x.shape[1], mean.shape[0])
+    run("sampled_product", x, mean, std, bias, noise, out)
+    return out

@@ -13,7 +13,7 @@ This is Box-Muller with u as small as 2^-40, so the tails reach 7.4 standard dev
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -22,6 +22,8 @@ from fastbdl.backends.noise import Noise
 
 _WORD = 0xFFFFFFFF
 _BLOCK = 2**17
+# The drawn weights that a product holds at one time.
+_BLOCK_WEIGHTS = 2**20
 
 
 def philox(counter: list[Tensor], seed: int) -> list[Tensor]:
@@ -78,4 +80,37 @@ def noise_dot(grad: Tensor, noise: Noise) -> Tensor:
     out = grad.new_zeros(grad.shape[1])
     for rows, columns, values in _blocks(grad, noise):
         out[columns] += (grad[rows, columns] * values).sum(0)
+    return out
+
+
+def weight_blocks(draws: int, outputs: int, inputs: int) -> Iterator[tuple[slice, slice]]:
+    """Covers drawn weight matrices with bounded blocks of draws and outputs. Not a primitive."""
+    height = max(1, min(outputs, _BLOCK_WEIGHTS // max(inputs, 1)))
+    depth = max(1, _BLOCK_WEIGHTS // max(height * inputs, 1))
+    for i in range(0, outputs, height):
+        for k in range(0, draws, depth):
+            yield slice(k, min(k + depth, draws)), slice(i, min(i + height, outputs))
+
+
+def sampled_product(
+    x: Tensor,
+    mean: Tensor,
+    std: Tensor,
+    bias: Tensor,
+    noise: Noise,
+    sampler: Callable[[Tensor, Tensor, int, Noise], Tensor] = sample,
+) -> Tensor:
+    """(draws, batch, out): out[k] = x W_k^T + bias[k], where W_k is draw k of `sample`.
+
+    `mean` and `std` are (out, in) and are drawn flattened; `bias` is (draws, out); `x` is
+    (1 or draws, batch, in). Any size may be 0. Another backend may pass its own `sampler`.
+    """
+    (outputs, inputs), draws = mean.shape, len(bias)
+    out, x = x.new_empty(draws, x.shape[1], outputs), x.expand(draws, -1, -1)
+    with torch.autocast(x.device.type, enabled=False):
+        for block, units in weight_blocks(draws, outputs, inputs):
+            count, place = block.stop - block.start, noise.shift(block.start, units.start * inputs)
+            weight = sampler(mean[units].flatten(), std[units].flatten(), count, place)
+            weight = weight.view(count, *mean[units].shape)
+            out[block, :, units] = bias[block, None, units].baddbmm(x[block], weight.mT)
     return out
