@@ -1,4 +1,4 @@
-"""What a user could write for an MLP with Gaussian weights. Each peer draws with its own generator."""
+"""What a user could write for an MLP with Gaussian weights. Each has its own generator."""
 
 import pytest
 import torch
@@ -76,7 +76,7 @@ COUNTERS = {"loop": loop_counts, "vmap": vmap_counts, "compile": compiled_counts
 
 
 def bound_steps(model, x, y, steps, batch, transform):
-    """Steps on the quadratic bound with a fresh network for each row, cross-entropy and fused Adam."""
+    """Fused Adam on the quadratic bound of the cross-entropy, with a network for each row."""
     centers = [tensor for pair in layer_means(model) for tensor in pair]
     moves, ratios = ([torch.zeros_like(c, requires_grad=True) for c in centers] for _ in range(2))
     scales = torch.full((len(centers) // 2,), -4.0, requires_grad=True)

@@ -1,18 +1,17 @@
 """Monte Carlo counts of a Gaussian classifier's errors, on fused kernels where it is a chain."""
 
-import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from fastbdl.backends import errors, sampling
 from fastbdl.backends.noise import Noise
 from fastbdl.models.classifier import Classifier, select_rows
 from fastbdl.models.data import Rows
+from fastbdl.models.pairing import pair_runner
 from fastbdl.ops.checks import working
 
 # The drawn weights that are held at a time.
@@ -128,41 +127,10 @@ class Estimators:
         step, run = min(self._most_draws, classifier.call_rows), None
         for x, labels in classifier.batches(rows):
             x = classifier.as_given(x)
-            run = run or self._choose_runner(x, step)
+            run = run or pair_runner(classifier, self._draw(2, Noise(0)), x)
             for start in range(0, len(labels) * passes, step):
                 stop = min(start + step, len(labels) * passes)
                 index = torch.arange(start, stop, device=labels.device) // passes
                 logits = run(self._draw(len(index), noise), select_rows(x, index[:, None]))
                 yield len(index), errors.mistakes(logits, labels[index]).sum()
                 noise = noise.shift(len(index))
-
-    def _choose_runner(self, x: Any, step: int) -> Callable[[Tensor, Any], Tensor]:
-        """A function from (k, d) weights and k batches of one row each to (k, classes) logits."""
-        classifier, model = self._classifier, self._classifier.model
-        state = [tensor[0] for tensor in model.state.values()]
-
-        def one(weights: list[Tensor], row: Any) -> Tensor:
-            inputs = model.bind(classifier.like, (row,), {})
-            return classifier.logits(model.layout.run(weights, state, *inputs))
-
-        def loop(flat: Tensor, batch: Any) -> Tensor:
-            networks = zip(*(part.unbind() for part in model.layout.split(flat)), strict=True)
-            return torch.stack(
-                [one(list(w), select_rows(batch, i)) for i, w in enumerate(networks)]
-            )
-
-        def vmap(flat: Tensor, batch: Any) -> Tensor:
-            return torch.vmap(one, randomness="different")(model.layout.split(flat), batch)
-
-        pair = tree_map_only(Tensor, lambda t: torch.stack([t[:1], t[-1:]]), x)
-        flat = self._draw(2, Noise(0))
-        if step < 2 or model.plan(flat[:1].expand(step, -1), select_rows(pair, 0)).route == "loop":
-            return loop
-        # The plan has confirmed vmap over the weights; here the rows are batched too.
-        try:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("error", message=".*performance drop")
-                vmap(flat, pair)
-        except (RuntimeError, UserWarning):
-            return loop
-        return vmap

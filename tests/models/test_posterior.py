@@ -173,7 +173,7 @@ FORMS = {
     "whole floats": lambda x, y: (x.double(), y.float()),
     "numpy": lambda x, y: (x.double().numpy(), y.numpy()),
     "strided": lambda x, y: (x.T.contiguous().T, y.repeat_interleave(2)[::2]),
-    "items": lambda x, y: [(row, int(label)) for row, label in zip(x, y, strict=True)],
+    "items": lambda x, y: torch_data.DataLoader(list(zip(x, y.tolist(), strict=True))),
     "loader": lambda x, y: loader(x, y, shuffle=True, drop_last=True),
     "subset": lambda x, y: torch_data.Subset(
         loader(x.repeat(2, 1), y.repeat(2)).dataset, range(60)

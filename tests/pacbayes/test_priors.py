@@ -118,7 +118,7 @@ def test_rows_are_found_in_any_order_and_form():
         (x[order], y[order]),
         (x.double().numpy(), y.bool()[:, None]),
         DataLoader(TensorDataset(x, y), 33, shuffle=True, drop_last=True),
-        list(zip(x, y.tolist(), strict=True)),
+        DataLoader(list(zip(x, y.tolist(), strict=True))),
     ]:
         assert held_out_bound(prior, data) == expected
         assert certify(prior.as_posterior(), prior, data).n == 200
