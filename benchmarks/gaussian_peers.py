@@ -41,7 +41,10 @@ def _in_chunks(count, means, x, draws):
 
 def vmap_counts(means, std, x, y, draws, transform=lambda f: f):
     def count(k):
-        layers = [tuple(m + std * torch.randn(k, *m.shape) for m in pair) for pair in means]
+        layers = [
+            tuple(m + std * torch.randn(k, *m.shape, device=x.device) for m in pair)
+            for pair in means
+        ]
         return torch.vmap(_errors, (0, None, None))(layers, x, y)
 
     run = _in_chunks(transform(count), means, x, draws)
@@ -55,8 +58,8 @@ def compiled_counts(*arguments):
 def jax_counts(means, std, x, y, draws):
     jax = pytest.importorskip("jax")
     jnp = jax.numpy
-    layers = [(jnp.asarray(w.numpy()), jnp.asarray(b.numpy())) for w, b in means]
-    arrays = layers, jnp.asarray(x.numpy()), jnp.asarray(y.int().numpy())
+    layers = [(jnp.asarray(w.cpu().numpy()), jnp.asarray(b.cpu().numpy())) for w, b in means]
+    arrays = layers, jnp.asarray(x.cpu().numpy()), jnp.asarray(y.int().cpu().numpy())
 
     def errors(key, layers, h, labels):
         for i, (w, b) in enumerate(layers):
@@ -98,7 +101,7 @@ def bound_steps(model, x, y, steps, batch, transform):
 
     def run():
         for _ in range(steps * batch // len(x)):
-            for index in torch.randperm(len(x)).split(batch):
+            for index in torch.randperm(len(x), device=x.device).split(batch):
                 optimizer.zero_grad()
                 objective(x[index], y[index]).backward()
                 optimizer.step()

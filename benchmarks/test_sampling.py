@@ -13,14 +13,14 @@ def test_sample_gaussian(measure, draws, d, name):
     calls = {
         "fastbdl": lambda: ops.sample_gaussian(mean, std, draws, seed=0),
         "randn alone": out.normal_,
-        "eager": lambda: torch.addcmul(mean, std, torch.randn(draws, d)),
+        "eager": lambda: torch.addcmul(mean, std, torch.randn_like(out)),
     }
     measure(f"sample_gaussian {draws} x {d}", name, calls[name], nbytes=out.nbytes)
 
 
 def plain_linear(x, mean, std, bias_mean, bias_std, *, draws, seed):
-    weight = torch.addcmul(mean, std, torch.randn(draws, *mean.shape))
-    bias = torch.addcmul(bias_mean, bias_std, torch.randn(draws, 1, len(mean)))
+    weight = torch.addcmul(mean, std, torch.randn(draws, *mean.shape, device=x.device))
+    bias = torch.addcmul(bias_mean, bias_std, torch.randn(draws, 1, len(mean), device=x.device))
     return x @ weight.mT + bias
 
 

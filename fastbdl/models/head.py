@@ -1,5 +1,6 @@
 """Splits a model into a fixed feature extractor, which need run only once, and a trainable head."""
 
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -52,24 +53,33 @@ class Head:
         return head
 
     def _run(self, x: Any) -> Tensor | None:
-        calls: list[Any] = []
+        """The head's input, if each of its layers hands its output untouched to the next."""
+        # What enters and leaves the layers, in order: (layer, tensor, the tensor's version).
+        events: list[tuple[nn.Module, Any, int]] = []
+        features: list[Tensor] = []
 
-        def record(_: nn.Module, args: tuple[Any, ...]) -> None:
-            calls.append(tree_map_only(Tensor, torch.clone, args))
+        def note(layer: nn.Module, value: Any) -> None:
+            events.append((layer, value, value._version if isinstance(value, Tensor) else -1))
 
-        with torch.no_grad():
-            with self._tail[0].register_forward_pre_hook(record):
-                expected = call_module(self._whole, self._like, x)
-            if not calls or len(calls[0]) != 1 or not isinstance(features := calls[0][0], Tensor):
-                return None
-            try:
-                found = self._tail(features.clone())
-            except Exception:  # The user's layers, called in an order that was only a guess.
-                return None
-        if not isinstance(found, Tensor) or not isinstance(expected, Tensor):
+        def enter(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            note(layer, args[0] if len(args) == 1 and not kwargs else None)
+            if layer is self._tail[0] and isinstance(events[-1][1], Tensor):
+                features.append(args[0].clone())
+
+        with ExitStack() as stack, torch.inference_mode(False), torch.no_grad():
+            for layer in self._tail.children():
+                hook = layer.register_forward_pre_hook(enter, prepend=True, with_kwargs=True)
+                stack.enter_context(hook)
+                stack.enter_context(layer.register_forward_hook(lambda m, _, z: note(m, z)))
+            note(self._whole, call_module(self._whole, self._like, x))
+        layers, values, versions = zip(*events[-2 * len(self._tail) - 1 :], strict=True)
+        expected = (*(layer for layer in self._tail for _ in ("in", "out")), self._whole)
+        if layers != expected or len(features) != 1 or min(versions) < 0:
             return None
-        same = found.shape == expected.shape and found.allclose(expected, 0, 0, equal_nan=True)
-        return features if same and features.shape[:1] == expected.shape[:1] else None
+        links = range(1, len(values), 2)
+        if any(values[i] is not values[i + 1] or versions[i] != versions[i + 1] for i in links):
+            return None
+        return features[0] if features[0].shape[:1] == values[-1].shape[:1] else None
 
     def features(self, x: Any) -> Tensor:
         """What the head receives when the model is called on x."""

@@ -1,11 +1,14 @@
 """A model whose weights are independent Gaussians."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
+from functools import partial
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
+from torch.utils.checkpoint import checkpoint
 
 from fastbdl.backends.noise import Noise, Stream
 from fastbdl.models import storage
@@ -23,6 +26,10 @@ from fastbdl.ops.sampling import check_noise, draw_vectors
 
 # The drawn weights that a forward pass holds at a time.
 _DRAWN_VALUES = 2**22
+
+
+def _join(*leaves: Any) -> Any:
+    return torch.cat(leaves) if isinstance(leaves[0], Tensor) else leaves[0]
 
 
 def widened(model: nn.Module) -> nn.Module:
@@ -103,28 +110,22 @@ class GaussianPosterior(nn.Module):
         """
         draws = check_count("draws", draws)
         noise, std = self._noise(draws, seed, 0), self.std
-        step = max(1, _DRAWN_VALUES // len(std))
+        step, self._route = max(1, _DRAWN_VALUES // len(std)), None
+        # Planning runs the model once more, which a recomputation would not repeat.
+        counts = {min(step, draws), (draws - 1) % step + 1}
+        plans = [self.model.plan(self.mean.detach().expand(count, -1), x) for count in counts]
 
         def run(mean: Tensor, std: Tensor, first: int) -> Any:
             flat = draw_vectors(mean, std, min(step, draws - first), noise.shift(first))
             return self.model(flat, x)
 
-        self._route = None
-        if draws <= step:
-            return run(self.mean, std, 0)
-        if torch.is_grad_enabled():
-            from torch.utils.checkpoint import checkpoint
-
-            # Planning runs the model once more, which a recomputation would not repeat.
-            for count in {step, draws % step or step}:
-                self.model.plan(self.mean.detach().expand(count, -1), x)
-            parts = [
-                checkpoint(run, self.mean, std, first, use_reentrant=False)
-                for first in range(0, draws, step)
-            ]
-        else:
+        if draws > step and torch.is_grad_enabled():
+            run = partial(checkpoint, run, use_reentrant=False)
+        # The seed also fixes whatever the model draws for itself, such as dropout's masks.
+        is_seeded = seed is not None and plans[0].chain is None
+        with seeded(noise.seed, std.device) if is_seeded else nullcontext():
             parts = [run(self.mean, std, first) for first in range(0, draws, step)]
-        return tree_map(lambda *xs: torch.cat(xs) if isinstance(xs[0], Tensor) else xs[0], *parts)
+        return tree_map(_join, *parts) if draws > step else parts[0]
 
     def count_errors(
         self, data: Any, draws: int, seed: int | None = None, first_draw: int = 0

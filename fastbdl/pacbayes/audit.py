@@ -46,7 +46,7 @@ def check_untrained(first: nn.Module, second: nn.Module) -> None:
             f"under two seeds: it may be handing back a trained model. {_DECLARE}"
         )
     for key, buffer in first.named_buffers():
-        if key.endswith("num_batches_tracked") and buffer.any():
+        if key.endswith(("num_batches_tracked", "running_mean")) and buffer.any():
             raise ValueError(
                 f"make_model must return an untrained model, but {key} shows that its running "
                 f"statistics have seen data. {_DECLARE}"

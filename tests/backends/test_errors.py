@@ -80,8 +80,8 @@ def check(request):
     [((1, 1), 1, True), ((5, 1), 70, False), ((13, 50, 2), 131, True), ((7, 9, 8, 11), 45, False)],
     ids=str,
 )
-def test_small_shapes(fast_device, check, widths, rows, bias):
-    check(fast_device, *make_chain(widths, bias=bias), rows, 3)
+def test_small_shapes(device, check, widths, rows, bias):
+    check(device, *make_chain(widths, bias=bias), rows, 3)
 
 
 @pytest.mark.parametrize("activation", Activation, ids=lambda kind: kind.name)
@@ -98,9 +98,9 @@ def test_large_shapes(fast_device, check, widths, rows, repeats):
     check(fast_device, *make_chain(widths), rows, repeats)
 
 
-def test_a_tied_weight_is_drawn_once(fast_device):
+def test_a_tied_weight_is_drawn_once(device):
     layers = (Layer(4, 4, 0, 16, Activation.TANH), Layer(4, 4, 0, None))
-    check_count_errors(fast_device, Chain(layers), 20, 200, 3)
+    check_count_errors(device, Chain(layers), 20, 200, 3)
 
 
 @pytest.mark.parametrize("count", [errors.count_errors, errors.count_row_errors])
@@ -123,9 +123,9 @@ def test_a_tied_weight_is_drawn_once(fast_device):
     ],
     ids=str,
 )
-def test_ties_and_nan_are_errors(fast_device, count, logits, label, wrong):
-    mean = torch.tensor(logits, device=fast_device)
-    x, labels = mean.new_ones(3, 1), torch.full((3,), label, device=fast_device)
+def test_ties_and_nan_are_errors(device, count, logits, label, wrong):
+    mean = torch.tensor(logits, device=device)
+    x, labels = mean.new_ones(3, 1), torch.full((3,), label, device=device)
     chain = Chain((Layer(1, len(logits), 0, None),))
     assert count(mean, torch.zeros_like(mean), x, labels, chain, 1, NOISE).sum() == 3 * wrong
 

@@ -43,11 +43,11 @@ def test_philox_matches_its_published_vectors(counter, key, words):
 
 # The second vector's draw is past the range.
 @pytest.mark.parametrize(("counter", "key", "words"), PUBLISHED[::2])
-def test_the_layout_is_fixed(fast_device, counter, key, words):
+def test_the_layout_is_fixed(device, counter, key, words):
     block, low, high, stream = counter
     noise = Noise(key[0] + key[1] * 2**32, stream, low + high * 2**32, 4 * block)
     expected = box_muller(*words[:2]) + box_muller(*words[2:])
-    assert normals(fast_device, 1, 4, noise)[0].tolist() == pytest.approx(expected, abs=2e-6)
+    assert normals(device, 1, 4, noise)[0].tolist() == pytest.approx(expected, abs=2e-6)
 
 
 @given(

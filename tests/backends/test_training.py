@@ -48,8 +48,8 @@ def check_gradient(device, chain, size, rows):
     ],
     ids=str,
 )
-def test_gradient_on_small_shapes(fast_device, widths, rows, bias):
-    check_gradient(fast_device, *make_chain(widths, Activation.TANH, bias), rows)
+def test_gradient_on_small_shapes(device, widths, rows, bias):
+    check_gradient(device, *make_chain(widths, Activation.TANH, bias), rows)
 
 
 @pytest.mark.parametrize("activation", Activation, ids=lambda kind: kind.name)
@@ -82,7 +82,7 @@ def test_a_row_without_variance_has_a_finite_gradient(fast_device):
     assert grad.isfinite().all()
 
 
-def test_update_is_adam_on_the_surrogate_plus_the_kl(fast_device):
+def test_update_is_adam_on_the_surrogate_plus_the_kl(device):
     sizes, scales, d = [3, 4200, 21], [0.5, 0.1, 2.0], 4224
     center, state = torch.randn(d), torch.zeros(3, 2, d)
     state[0] = 0.3 * torch.randn(2, d)
@@ -98,7 +98,7 @@ def test_update_is_adam_on_the_surrogate_plus_the_kl(fast_device):
         return torch.stack([posterior.mean, posterior.variance]), kl
 
     gaussian, totals = exact()[0].detach().float(), torch.zeros(3, 2)
-    gaussian, state, origin, totals = (t.to(fast_device) for t in (gaussian, state, center, totals))
+    gaussian, state, origin, totals = (t.to(device) for t in (gaussian, state, center, totals))
     for step in (1, 2, 3):
         grad, (values, kl) = torch.randn(2, d), exact()
         adam.zero_grad()
@@ -106,9 +106,7 @@ def test_update_is_adam_on_the_surrogate_plus_the_kl(fast_device):
         adam.step()
         correction = math.sqrt(1 - 0.99**step) / (1 - 0.9**step)
         rates = (0.1 * correction, 0.03 * correction)
-        training.update(
-            gaussian, grad.to(fast_device), state, origin, sizes, scales, 0.2, rates, totals
-        )
+        training.update(gaussian, grad.to(device), state, origin, sizes, scales, 0.2, rates, totals)
     values, kl = exact()
     torch.testing.assert_close(gaussian.cpu().double(), values, atol=1e-4, rtol=1e-4)
     kls = torch.stack([part.sum() for part in kl.split(sizes)])

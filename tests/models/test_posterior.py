@@ -104,6 +104,17 @@ def test_estimate_error_agrees_with_whole_networks(name):
     assert q.estimate_error((x, y), 2, 0) == q.estimate_error((x, y), 2, 0)
 
 
+@pytest.mark.parametrize("clip", [torch.relu, torch.relu_])
+def test_a_step_after_the_head_counts_even_if_it_is_idle_at_the_mean(clip):
+    model = Function(lambda m, x: clip(m.head(x.cos())), head=nn.Linear(8, 2))
+    nn.init.constant_(model.head.bias, 10.0)
+    # Both logits are clipped to a tie a quarter of the time.
+    estimate = GaussianPosterior(model, 1e3).estimate_error(
+        (torch.randn(50, 8), torch.ones(50)), 80
+    )
+    assert estimate.mean == pytest.approx(0.625, abs=0.04)
+
+
 def test_a_reused_weight_is_one_draw():
     # The logit w w x has the sign of x. Drawing each use of w afresh would be wrong half the time.
     shared = nn.Linear(1, 1, bias=False)
@@ -211,9 +222,11 @@ def test_one_output_is_read_by_its_side_of_the_middle(last):
 
 
 def test_seeds(data):
+    with_dropout = GaussianPosterior(cnn(), 0.5)
     q, state = GaussianPosterior(mlp(), 0.5), torch.get_rng_state()
     first = q.count_errors(data, 20, seed=1)
     assert not torch.equal(first, q.count_errors(data, 20, seed=1 + 2**32))
+    assert torch.equal(with_dropout(data[0], 2, seed=1), with_dropout(data[0], 2, seed=1))
     assert torch.equal(torch.get_rng_state(), state)
     assert not torch.equal(q.count_errors(data, 20), q.count_errors(data, 20))
 

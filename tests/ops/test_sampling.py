@@ -28,8 +28,8 @@ def assert_same_with_gradients(result, exact, inputs):
     torch.testing.assert_close(found, expected, atol=2e-5, rtol=1e-5)
 
 
-def test_sample_gaussian_and_its_gradients(fast_device):
-    mean, std = (torch.rand(37, device=fast_device, requires_grad=True) for _ in range(2))
+def test_sample_gaussian_and_its_gradients(device):
+    mean, std = (torch.rand(37, device=device, requires_grad=True) for _ in range(2))
     exact = mean + std * normals(mean.double(), 5, 37, Noise(2**64 - 1, first_draw=9))
     result = sample_gaussian(mean, std, 5, seed=2**64 - 1, first_draw=9)
     assert_same_with_gradients(result, exact, (mean, std))

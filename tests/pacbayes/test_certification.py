@@ -221,7 +221,7 @@ def test_a_file_is_checked_against_its_own_terms(prior, tmp_path):
         ({"prior_indices": [1]}, "its terms give"),
         ({"kl": None}, "invalid term"),
         ({"version": 2}, "format version"),
-        ({"fastbdl": "prior"}, "other data"),
+        ({"fastbdl": "prior"}, "holds a fastbdl prior"),
     ]:
         path.write_text(json.dumps(content | change))
         with pytest.raises(ValueError, match=message):
