@@ -14,7 +14,7 @@ namespace {
 
 constexpr Index kPanel = kTileColumns;
 // The weights that are drawn, or reused by every panel, at one time: a part of L2.
-constexpr Index kSlabValues = 32 << 10;
+constexpr Index kSlabValues = 60 << 10;
 // A task should outlast the cost of handing it out, and not delay Ctrl-C. In multiply-adds.
 constexpr Index kLeastWork = 1 << 21, kMostWork = Index(1) << 31;
 
@@ -37,19 +37,28 @@ Layer slab_of(Layer layer, Index first, Index count) {
   return layer;
 }
 
-// Applies a slab to every panel of h. `to` is its first unit in panels of `units` units.
-void apply(const Layer& slab, const float* flat, const float* h, Index rows, Index units, float* to) {
+// Some consecutive units of each panel of a block: `data` is the first, of `units` in a panel.
+struct Units {
+  float* data;
+  Index units;
+
+  float* panel(Index row) const { return data + row * units; }
+  Units from(Index unit) const { return {data + unit * kPanel, units}; }
+};
+
+// Applies a slab to every panel of h.
+void apply(const Layer& slab, const float* flat, Units h, Index rows, Units to) {
   for (Index row = 0; row < rows; row += kPanel) {
-    float* const z = to + row * units;
-    forward_product(slab, flat, {h + row * slab.inputs, kPanel}, {kPanel, kPanel}, z);
+    float* const z = to.panel(row);
+    forward_product(slab, flat, {h.panel(row), kPanel}, {kPanel, kPanel}, z);
     if (slab.activation != Activation::kRelu) activate_block(slab, z, slab.outputs * kPanel);
   }
 }
 
-Index mistakes(const Classification& problem, const float* logits, Index first, Index rows) {
+Index mistakes(const Classification& problem, Units logits, Index first, Index rows) {
   Index wrong = 0;
   for (Index row = 0; row < rows; row += kPanel) {
-    wrong += count_mistakes(logits + row * problem.classes, problem.classes,
+    wrong += count_mistakes(logits.panel(row), problem.classes,
                             {std::min(kPanel, rows - row), kPanel}, problem.labels + first + row);
   }
   return wrong;
@@ -63,48 +72,68 @@ void count_errors(Array<const float, 1> mean, Array<const float, 1> std, Array<c
   const Noise noise(fields);
   const Index draws = counts.size(), rows = problem.rows;
 
-  // Runs draw k on packed rows, drawing one slab of weights at a time, and returns the logits.
-  const auto run_draw = [&](Index k, const float* h, Index count, float* to, float* spare) {
-    for (const Layer& layer : problem.layers) {
-      const Index step = slab_units(layer);
-      const Scratch<float> drawn(step * (layer.inputs + 1));
-      const auto sample = [&](Index index, Index size, Index place) {
-        noise.sample(k, index, size, mean.data() + index, std.data() + index, &drawn[place]);
-        return place;
-      };
-      for (Index j = 0; j < layer.outputs; j += step) {
-        Layer slab = slab_of(layer, j, step);
-        slab.weight = sample(slab.weight, slab.outputs * slab.inputs, 0);
-        if (slab.bias >= 0) slab.bias = sample(slab.bias, slab.outputs, step * slab.inputs);
-        apply(slab, drawn.data(), h, count, layer.outputs, to + j * kPanel);
+  const Layer& entry = problem.layers[0];
+
+  // Applies a layer of `stack` draws from k on, as one layer, drawing a slab of weights at a time.
+  // More than one draw must fit in one slab.
+  const auto run_layer = [&](const Layer& layer, Index k, Index stack, Units h, Index count,
+                             float* memory) {
+    const Index step = slab_units(layer), biases = stack * step * layer.inputs;
+    const Scratch<float> drawn(biases + stack * step);
+    const auto sample = [&](Index index, Index size, Index place) {
+      for (Index i = 0; i < stack; ++i) {
+        noise.sample(k + i, index, size, mean.data() + index, std.data() + index,
+                     &drawn[place + i * size]);
       }
-      h = to;
-      std::swap(to, spare);
+      return place;
+    };
+    const Units to{memory, stack * layer.outputs};
+    for (Index j = 0; j < layer.outputs; j += step) {
+      Layer slab = slab_of(layer, j, step);
+      slab.weight = sample(slab.weight, slab.outputs * slab.inputs, 0);
+      if (slab.bias >= 0) slab.bias = sample(slab.bias, slab.outputs, biases);
+      slab.outputs *= stack;
+      apply(slab, drawn.data(), h, count, to.from(j));
     }
-    return h;
+    return to;
   };
+  // All draws have the same input. If the first layer is narrow, several share each read of it.
+  const Index fit = std::min(kSlabValues / entry.inputs, Index{10 * kTileRows}) / entry.outputs;
+  const Index most_stacked = std::max<Index>(fit, 1);
 
   // Each block of rows draws the weights again, at the price of about 50 rows, so blocks are tall.
   const Index fitting = (Index(1) << 21) / std::max(problem.widest, problem.inputs);
-  const Index tallest = std::clamp<Index>(std::min(kMostWork / problem.weights, fitting), 256, 4096);
+  const Index tallest =
+      std::clamp<Index>(std::min(kMostWork / problem.weights, fitting), 256, 4096);
   const Index blocks =
       std::max(ceil_div(rows, tallest), std::min(ceil_div(threads, draws), ceil_div(rows, 64)));
   const Index height = round_up(ceil_div(rows, blocks), kPanel);
-  // A block is packed once for a run of draws, at the price of about 16 units of the first layer.
-  const Index wanted =
-      std::max(kLeastWork / (problem.weights * height), 512 * problem.inputs / problem.weights);
+  // A block is packed once for a run of draws, at the price of about 50 units of the first layer.
+  const Index work = std::clamp(4096 * problem.inputs * height, kLeastWork, 2 * kMostWork);
+  const Index wanted = work / (problem.weights * height);
   const Index shares = round_up(ceil_div(draws, std::max<Index>(wanted, 1)), threads);
   const Index runs = std::min(draws, shares);
 
   parallel_for(ceil_div(rows, height) * runs, threads, [&](Index task) {
     const Index first = task / runs * height, count = std::min(height, rows - first);
-    const Scratch<float> packed(height * problem.inputs), h(2 * height * problem.widest);
+    const Index size = height * problem.widest;
+    const Scratch<float> packed(height * problem.inputs), later(2 * size);
+    const Scratch<float> stacked(height * most_stacked * entry.outputs);
     pack_panels(problem.x + first * problem.inputs, count, problem.inputs, packed.data());
     const Index run = task % runs, length = draws / runs, extra = draws % runs;
-    const Index begin = run * length + std::min(run, extra);
-    for (Index k = begin; k < begin + length + (run < extra); ++k) {
-      const float* logits = run_draw(k, packed.data(), count, h.data(), &h[height * problem.widest]);
-      __atomic_fetch_add(counts.data() + k, mistakes(problem, logits, first, count), __ATOMIC_RELAXED);
+    const Index begin = run * length + std::min(run, extra), end = begin + length + (run < extra);
+    for (Index k = begin; k < end; k += most_stacked) {
+      const Index stack = std::min(most_stacked, end - k);
+      const Units all =
+          run_layer(entry, k, stack, {packed.data(), entry.inputs}, count, stacked.data());
+      for (Index i = 0; i < stack; ++i) {
+        Units h = all.from(i * entry.outputs);
+        for (std::size_t l = 1; l < problem.layers.size(); ++l) {
+          h = run_layer(problem.layers[l], k + i, 1, h, count, &later[l % 2 * size]);
+        }
+        __atomic_fetch_add(counts.data() + k + i, mistakes(problem, h, first, count),
+                           __ATOMIC_RELAXED);
+      }
     }
   });
 }
@@ -115,7 +144,8 @@ void moments(const Layer& layer, const std::optional<SparseLayer>& sparse, const
   const Index step = slab_units(layer);
   const auto multiply = [&](const float* flat, float* to) {
     for (Index j = 0; j < layer.outputs; j += step) {
-      apply(slab_of(without_activation(layer), j, step), flat, h, rows, layer.outputs, to + j * kPanel);
+      apply(slab_of(without_activation(layer), j, step), flat, {h, layer.inputs}, rows,
+            Units{to, layer.outputs}.from(j));
     }
   };
   if (!sparse || !sparse->moments(h, rows, center, spread)) {
@@ -123,12 +153,14 @@ void moments(const Layer& layer, const std::optional<SparseLayer>& sparse, const
     square(h, rows * layer.inputs, h);
     multiply(variance, spread);
   }
-  for (Index i = 0; i < rows * layer.outputs; i += kLanes) store(spread + i, sqrt(load(spread + i)));
+  for (Index i = 0; i < rows * layer.outputs; i += kLanes)
+    store(spread + i, sqrt(load(spread + i)));
 }
 
 Index count_row_errors(Array<const float, 1> mean, Array<const float, 1> std,
                        Array<const float, 2> x, Array<const Index, 1> labels,
-                       Array<const double, 2> table, Index passes, NoiseFields fields, int threads) {
+                       Array<const double, 2> table, Index passes, NoiseFields fields,
+                       int threads) {
   require(std.size() == mean.size() && passes > 0, "mean, std and passes do not fit");
   const Classification problem(x, labels, table, mean.size());
   const Noise noise(fields);
@@ -143,8 +175,9 @@ Index count_row_errors(Array<const float, 1> mean, Array<const float, 1> std,
   }
   const Index height = std::min<Index>(192, round_up(problem.rows, kPanel));
   const Index blocks = ceil_div(problem.rows, height);
-  const Index run = std::clamp<Index>(kMostWork / (2 * (problem.weights + 25 * problem.units) * height),
-                                      1, ceil_div(passes * blocks, threads));
+  const Index run =
+      std::clamp<Index>(kMostWork / (2 * (problem.weights + 25 * problem.units) * height), 1,
+                        ceil_div(passes * blocks, threads));
   const Index runs = ceil_div(passes, run);
   std::atomic<Index> errors{0};
 
@@ -170,7 +203,7 @@ Index count_row_errors(Array<const float, 1> mean, Array<const float, 1> std,
         }
         activate_block(layer, h.data(), rows * layer.outputs);
       }
-      errors += mistakes(problem, h.data(), first, count);
+      errors += mistakes(problem, {h.data(), problem.classes}, first, count);
     }
   });
   return errors;
@@ -179,7 +212,8 @@ Index count_row_errors(Array<const float, 1> mean, Array<const float, 1> std,
 const Bindings bindings([](nb::module_& module) {
   const nb::call_guard<nb::gil_scoped_release> release;
   const nb::arg in;
-  module.def("count_errors", count_errors, in, in, in, in, in, in, nb::arg().noconvert(), in, release);
+  module.def("count_errors", count_errors, in, in, in, in, in, in, nb::arg().noconvert(), in,
+             release);
   module.def("count_row_errors", count_row_errors, release);
 });
 

@@ -22,15 +22,16 @@ class Noise {
 
   // Calls emit(i, normals, lanes) for consecutive vectors that cover i = 0, ..., count - 1 of the
   // given draw from the given index on. Only the first `lanes` values of each are in that range;
-  // i is a multiple of kLanes.
+  // i is a multiple of kLanes. The arrays that emit `reads` at i are fetched while it waits.
   template <class Emit>
-  FASTBDL_INLINE void for_each(Index draw, Index index, Index count, Emit&& emit) const {
+  FASTBDL_INLINE void for_each(Index draw, Index index, Index count, Emit&& emit,
+                               std::array<const float*, 2> reads = {}) const {
     alignas(64) float normals[kChunk + kBatch];
     const std::uint64_t first = first_index_ + index;
     const Index skip = first % 4;
     for (Index done = 0; done < count;) {
       const Index length = std::min(count - done, kChunk);
-      generate(first_draw_ + draw, (first + done) / 4, skip + length, normals);
+      generate(first_draw_ + draw, (first + done) / 4, skip + length, normals, reads, done);
       Index i = 0;
       for (; i + kLanes <= length; i += kLanes) emit(done + i, load(normals + skip + i), kLanes);
       if (i < length) emit(done + i, load(normals + skip + i, length - i), length - i);
@@ -41,9 +42,11 @@ class Noise {
   // to[i] = mean[i] + std[i] * (the normal at index + i), for i < count.
   void sample(Index draw, Index index, Index count, const float* mean, const float* std,
               float* to) const {
-    for_each(draw, index, count, [=](Index i, Floats normals, Index lanes) FASTBDL_LAMBDA {
-      store(to + i, load(mean + i, lanes) + load(std + i, lanes) * normals, lanes);
-    });
+    for_each(draw, index, count,
+             [=](Index i, Floats normals, Index lanes) FASTBDL_LAMBDA {
+               store(to + i, load(mean + i, lanes) + load(std + i, lanes) * normals, lanes);
+             },
+             {mean, std});
   }
 
  private:
@@ -66,16 +69,22 @@ class Noise {
   using LowWords = decltype([](int i) { return (i & ~1) + (i & 1) * kLanes; });
   template <int Odd>
   struct Zip {
-    constexpr int operator()(int i) const { return (i & ~3) + Odd * 2 + (i & 2) / 2 + (i & 1) * kLanes; }
+    constexpr int operator()(int i) const {
+      return (i & ~3) + Odd * 2 + (i & 2) / 2 + (i & 1) * kLanes;
+    }
   };
 
   // Writes `count` normals from the start of a block on, and may fill up the last batch.
   __attribute__((noinline)) void generate(std::uint64_t draw, std::uint64_t block, Index count,
-                                          float* __restrict to) const {
+                                          float* __restrict to, std::array<const float*, 2> reads,
+                                          Index offset) const {
     // The order of counters that the shuffles turn into consecutive normals.
     DoubleWords blocks;
     for (int i = 0; i < kLanes / 2; ++i) blocks[i] = block + i / 2 + i % 2 * (kLanes / 4);
     for (Index i = 0; i < count; i += kBatch) {
+      for (int line = 0; reads[0] && line < kBatch; line += 16) {
+        for (const float* array : reads) __builtin_prefetch(array + offset + i + line);
+      }
       DoubleWords c[kSets][4];
       unroll<kSets>([&](auto s) FASTBDL_LAMBDA {
         c[s][0] = blocks, c[s][1] = DoubleWords{} + draw;
@@ -108,18 +117,20 @@ class Noise {
       // u = scaled / 2^31 = 2^exponent (1 + f), with 1 + f between sqrt(1/2) and sqrt(2).
       constexpr int kRootHalf = 0x3f3504f3;
       const Ints bits = Ints(scaled) - (kRootHalf + (31 << 23));
-      const Floats exponent = to_floats(bits >> 23), f = Floats((bits & 0x7fffff) + kRootHalf) - 1.0f;
-      const Floats square = f * polynomial(f, -1.99999989f, 1.0000073f, -0.666701178f, 0.49939818f,
-                                           -0.398003322f, 0.345016628f, -0.324451516f, 0.202137682f) -
-                            exponent * 1.38629436f;
+      const Floats exponent = to_floats(bits >> 23),
+                   f = Floats((bits & 0x7fffff) + kRootHalf) - 1.0f;
+      const Floats square =
+          f * polynomial(f, -1.99999989f, 1.0000073f, -0.666701178f, 0.49939818f, -0.398003322f,
+                         0.345016628f, -0.324451516f, 0.202137682f) -
+          exponent * 1.38629436f;
       // The radius's sign travels in the sign bit of its square.
       store(at, Floats((Ints(square) & 0x7fffffff) | (a & INT32_MIN)));
     }
     for (float* at = values; at < values + count; at += 2 * kLanes) {
       const Floats square = load(at), t = to_floats(Ints(load(at + kLanes)) >> 8) * 0x1p-24f;
       const Floats radius = Floats(Ints(sqrt(abs(square))) | (Ints(square) & INT32_MIN));
-      const Floats cosine = polynomial(t * t, 0.999999953f, -4.93479286f, 4.05841191f, -1.33188016f,
-                                       0.219696798f);
+      const Floats cosine =
+          polynomial(t * t, 0.999999953f, -4.93479286f, 4.05841191f, -1.33188016f, 0.219696798f);
       const Floats sine = t * polynomial(t * t, 3.14159264f, -5.16770968f, 2.55006973f,
                                          -0.598242126f, 0.0775603869f);
       const Floats x = radius * cosine, y = radius * sine;

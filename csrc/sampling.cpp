@@ -1,4 +1,5 @@
-// out[k, i] = mean[i] + std[i] noise[k, i], and its transpose: out[i] = sum_k grad[k, i] noise[k, i].
+// out[k, i] = mean[i] + std[i] noise[k, i], and its transpose: out[i] = sum_k grad[k, i] noise[k,
+// i].
 #include "gemm.h"
 #include "philox.h"
 #include "runtime.h"
@@ -53,7 +54,8 @@ void sampled_product(Array<const float, 3> x, Array<const float, 2> mean, Array<
                      Array<const float, 2> bias, NoiseFields fields, Array<float, 3> out,
                      int threads) {
   if (out.size() == 0) return;
-  const Index draws = out.shape(0), rows = out.shape(1), outputs = out.shape(2), inputs = x.shape(2);
+  const Index draws = out.shape(0), rows = out.shape(1), outputs = out.shape(2),
+              inputs = x.shape(2);
   const Index x_stride = x.shape(0) == 1 ? 0 : rows * inputs;
   require(Index(x.size()) == (x_stride ? draws : 1) * rows * inputs && std.size() == mean.size() &&
               Index(mean.size()) == outputs * inputs && Index(bias.size()) == draws * outputs,
@@ -95,8 +97,10 @@ const Bindings bindings([](nb::module_& module) {
   module.def("sample", sample, nb::arg(), nb::arg(), nb::arg(), nb::arg().noconvert(), nb::arg(),
              release);
   const nb::arg in;
-  module.def("sampled_product", sampled_product, in, in, in, in, in, nb::arg().noconvert(), in, release);
-  module.def("noise_dot", noise_dot, nb::arg(), nb::arg(), nb::arg().noconvert(), nb::arg(), release);
+  module.def("sampled_product", sampled_product, in, in, in, in, in, nb::arg().noconvert(), in,
+             release);
+  module.def("noise_dot", noise_dot, nb::arg(), nb::arg(), nb::arg().noconvert(), nb::arg(),
+             release);
 });
 
 }  // namespace

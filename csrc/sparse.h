@@ -1,8 +1,8 @@
 // A Gaussian layer's two moments, W h + b and V h^2 + c, for an h that a ReLU has left mostly zero.
 //
-// Each nonzero input adds one row of a strip of (W, V)^T to sums in registers. That takes a load for
-// every multiply-add, which L1 can just supply, and skips the zeros' share of the arithmetic. The
-// sums run in the order of the dense product, and give its bits.
+// Each nonzero input adds one row of a strip of (W, V)^T to sums in registers. That takes a load
+// for every multiply-add, which L1 can just supply, and skips the zeros' share of the arithmetic.
+// The sums run in the order of the dense product, and give its bits.
 #pragma once
 
 #include <atomic>
@@ -14,7 +14,8 @@ namespace fastbdl {
 
 class SparseLayer {
  public:
-  // Narrower layers would not repay the compaction of their inputs and the padding of their outputs.
+  // Narrower layers would not repay the compaction of their inputs and the padding of their
+  // outputs.
   static bool suits(const Layer& layer) {
     return layer.inputs >= 2 * kDepth && 5 * layer.outputs >= 4 * round_up(layer.outputs, kUnits);
   }
@@ -40,13 +41,14 @@ class SparseLayer {
     is_finite_ = is_finite;
   }
 
-  // h, center and spread are in panels of kTileColumns rows. Does nothing and returns false if h has
-  // too few zeros, or if skipping them would hide a NaN weight.
+  // h, center and spread are in panels of kTileColumns rows. Does nothing and returns false if h
+  // has too few zeros, or if skipping them would hide a NaN weight.
   bool moments(const float* h, Index rows, float* center, float* spread) const {
     const Index inputs = layer_.inputs, blocks = ceil_div(inputs, kDepth);
     const Scratch<Term> terms(rows * inputs + 1);
     const Scratch<std::uint8_t> lengths(rows * blocks);
-    if (!is_finite_ || 5 * compact(h, rows, terms.data(), lengths.data()) > 3 * rows * inputs) return false;
+    if (!is_finite_ || 5 * compact(h, rows, terms.data(), lengths.data()) > 3 * rows * inputs)
+      return false;
     const Scratch<float> sums(rows * kWidth);
     for (Index s = 0; s < strips_; ++s) {
       std::fill_n(sums.data(), rows * kWidth, 0.0f);
@@ -57,7 +59,8 @@ class SparseLayer {
         const float* next = std::min(weights + kDepth * kWidth, end);
         for (Index row = 0; row < rows; ++row) {
           // The first rows on a block would otherwise wait for memory at random.
-          for (int line = 0; line < 4 && next < end && row < kDepth * kWidth / 64; ++line, next += 16) {
+          for (int line = 0; line < 4 && next < end && row < kDepth * kWidth / 64;
+               ++line, next += 16) {
             __builtin_prefetch(next, 0, 2);
           }
           term = accumulate(term, lengths[b * rows + row], weights, &sums[row * kWidth]);
@@ -85,7 +88,8 @@ class SparseLayer {
     for (Index first = 0; first < layer_.inputs; first += kDepth) {
       const Index depth = std::min(kDepth, layer_.inputs - first);
       for (Index row = 0; row < rows; ++row) {
-        const float* from = h + (row / kTileColumns * layer_.inputs + first) * kTileColumns + row % kTileColumns;
+        const float* from =
+            h + (row / kTileColumns * layer_.inputs + first) * kTileColumns + row % kTileColumns;
         const Term* const begin = term;
         for (Index k = 0; k < depth; ++k) {
           *term = {from[k * kTileColumns], std::uint32_t(k * kWidth)};
@@ -116,7 +120,8 @@ class SparseLayer {
     const Index first = s * kUnits, units = std::min(kUnits, layer_.outputs - first);
     for (Index row = 0; row < rows; row += kTileColumns) {
       float* const panel = to + row * layer_.outputs + first * kTileColumns;
-      transpose_block(sums + row * kWidth + half * kUnits, kWidth, kTileColumns, units, panel, kTileColumns);
+      transpose_block(sums + row * kWidth + half * kUnits, kWidth, kTileColumns, units, panel,
+                      kTileColumns);
       for (Index j = 0; layer_.bias >= 0 && j < units; ++j) {
         const float bias = flats_[half][layer_.bias + first + j];
         for (Index i = 0; i < kTileColumns; ++i) panel[j * kTileColumns + i] += bias;

@@ -47,8 +47,9 @@ class Step {
                        });
         activate_block(layer, z, at(kSlopes, l, j) + first, block.padded());
         for (Index row = 0; row < block.padded(); row += kLanes) {
-          store(&packed[(row / kTileColumns * layer.outputs + j) * kTileColumns + row % kTileColumns],
-                load(z + row));
+          store(
+              &packed[(row / kTileColumns * layer.outputs + j) * kTileColumns + row % kTileColumns],
+              load(z + row));
         }
       }
       ++l;
@@ -68,7 +69,8 @@ class Step {
     const auto each_vector = [&](auto body) {
       double total = 0;
       for (Index row = 0; row < all_.rows; row += kLanes) {
-        total += sum_lanes(body(z + row, dz + row, load_labels(problem_.labels + row, all_.rows - row)));
+        total +=
+            sum_lanes(body(z + row, dz + row, load_labels(problem_.labels + row, all_.rows - row)));
       }
       return total;
     };
@@ -126,14 +128,17 @@ class Step {
       }
       if (l == 0) return;
       float* const dh = at(kByMean, l - 1) + first;
-      backward_product(layer, variance_, at(kByVariance, l) + first, block, at(kValues, l - 1) + first, dh,
+      backward_product(layer, variance_, at(kByVariance, l) + first, block,
+                       at(kValues, l - 1) + first, dh,
                        [](Floats sum, const float* h) FASTBDL_LAMBDA { return 2 * sum * load(h); });
       backward_product(layer, mean_, at(kByMean, l) + first, block, dh, dh,
-                       [](Floats sum, const float* part) FASTBDL_LAMBDA { return sum + load(part); });
+                       [](Floats sum, const float* part)
+                           FASTBDL_LAMBDA { return sum + load(part); });
     }
   }
 
-  // The gradient in layer l's weights from inputs `first` to `end`; with the first, in its bias too.
+  // The gradient in layer l's weights from inputs `first` to `end`; with the first, in its bias
+  // too.
   void sum_over_rows(Index l, Index first, Index end, float* by_mean, float* by_variance) const {
     const Layer& layer = problem_.layers[l];
     const Index panel = all_.padded() * kTileColumns, panels = ceil_div(end - first, kTileColumns);
@@ -150,8 +155,9 @@ class Step {
       if (array == kByVariance) square(packed.data(), panels * panel, packed.data());
       for (Index unit = 0; unit < layer.outputs; unit += step) {
         for (Index p = 0; p < panels; ++p) {
-          weight_gradient_panel(layer, at(array, l), &packed[p * panel], all_, first + p * kTileColumns,
-                                unit, std::min(step, layer.outputs - unit), grad + layer.weight, false);
+          weight_gradient_panel(layer, at(array, l), &packed[p * panel], all_,
+                                first + p * kTileColumns, unit,
+                                std::min(step, layer.outputs - unit), grad + layer.weight, false);
         }
       }
       if (first == 0 && layer.bias >= 0) {
@@ -285,8 +291,10 @@ const Bindings bindings([](nb::module_& module) {
   const nb::call_guard<nb::gil_scoped_release> release;
   const nb::arg in;
   const auto out = nb::arg().noconvert();
-  module.def("surrogate_gradient", surrogate_gradient, in, in, in, in, in, in, in, out, out, in, release);
-  module.def("update_posterior", update_posterior, out, in, out, in, in, in, in, in, out, in, release);
+  module.def("surrogate_gradient", surrogate_gradient, in, in, in, in, in, in, in, out, out, in,
+             release);
+  module.def("update_posterior", update_posterior, out, in, out, in, in, in, in, in, out, in,
+             release);
 });
 
 }  // namespace
