@@ -34,11 +34,11 @@ struct Start {
   void fill(Index begin, Index end, Output strip) const {
     const auto run = [&](auto with_out, auto with_mass, auto with_self) FASTBDL_LAMBDA {
       for (Index i = begin; i < end; ++i) {
-        const float pushed = with_mass ? gain * mass[i] : 0,
-                    pulled = with_self ? attraction * self[i] : 0;
+        const float pushed = with_mass ? mass[i] : 0, pulled = with_self ? attraction * self[i] : 0;
         for_vectors(strip.columns, [&](Index k, Index count) FASTBDL_LAMBDA {
           Floats sum{};
-          if (with_mass) sum = pushed * (load(own.x[i] + k, count) - load(centre + k, count));
+          if (with_mass)
+            sum = pushed * (gain * (load(own.x[i] + k, count) - load(centre + k, count)));
           if (with_self) sum += pulled * load(own.score[i] + k, count);
           if (with_out) sum += load(out[i] + k, count);
           store(strip[i - begin] + k, sum);

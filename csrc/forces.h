@@ -133,7 +133,9 @@ class Forces {
 // a block of rows, in order, and `fresh` marks the first.
 template <class Add>
 void sweep_rows(Index n, Index m, Index d, int threads, Add add) {
-  const Partition blocks(n, kBlock), others(m, kBlock);
+  // Where the columns are too few to share out, the threads share the rows.
+  const Index height = d < 128 && m > kBlock ? std::clamp<Index>(n / 64 * 16, 32, kBlock) : kBlock;
+  const Partition blocks(n, height), others(m, kBlock);
   threads = threads_for(double(n) * std::max<Index>(m, 8) * (d + 8), threads);
   // Each range of columns works out the weights again, so they are as wide as balance allows.
   const Index wanted = blocks.count % threads == 0 || blocks.count >= 8 * threads ? 1 : threads;

@@ -13,7 +13,7 @@ constexpr Index kDepth = 256;        // columns in a block
 constexpr Index kRun = 32 * kDepth;  // columns whose blocks are added one after another
 constexpr Index kFewRows = 64;       // up to here, transposing costs more than it saves
 // A block's product errs by at most 1e-5 (|a|^2 + |b|^2), so D must be this share of that sum.
-constexpr float kCancellation = 1.0f / 8;
+constexpr float kCancellation = 1.0f / 4;
 
 struct SquaredDifference {
   FASTBDL_INLINE Floats operator()(Floats sum, Floats a, Floats b) const {

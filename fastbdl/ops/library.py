@@ -11,6 +11,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _LIBRARY = torch.library.Library("fastbdl", "DEF")
+_APPLIES: list[Callable[..., Any]] = []
 _ORDINARY = (Tensor, torch.nn.Parameter)
 
 
@@ -49,7 +50,25 @@ def derivative_of(formula: Callable[..., Tensor]) -> dict[str, Any]:
         def evaluate(varied: dict[int, Tensor]) -> Tensor:
             return formula(*(varied.get(i, arg) for i, arg in enumerate(args))).to(grad.dtype)
 
-        (grads,) = torch.func.vjp(evaluate, wanted)[1](grad)
+        wrapped = any(map(torch._C._functorch.is_functorch_wrapped_tensor, wanted.values()))
+        if wrapped or torch._C._are_functorch_transforms_active():
+            (grads,) = torch.func.vjp(evaluate, wanted)[1](grad)
+        else:  # torch.func refuses to run under saved-tensor hooks, such as checkpointing's.
+            again = torch.is_grad_enabled()
+            with torch.enable_grad():
+                # Aliases, so that a tensor given twice, or made from another, varies on its own.
+                varied = {
+                    i: t.view_as(t) if t.requires_grad else t.detach().requires_grad_()
+                    for i, t in wanted.items()
+                }
+                values = torch.autograd.grad(
+                    evaluate(varied),
+                    [*varied.values()],
+                    grad,
+                    create_graph=again,
+                    allow_unused=True,
+                )
+            grads = dict(zip(varied, values, strict=True))
         return tuple(grads.get(i) for i in range(len(args)))
 
     return {"setup_context": setup_context, "backward": backward}
@@ -60,7 +79,11 @@ def _is_traced() -> bool:
 
 
 def _is_real(tensor: Tensor) -> bool:
-    return type(tensor) in _ORDINARY and not tensor.is_meta and torch._C._has_storage(tensor)
+    return (
+        type(tensor) in _ORDINARY
+        and not (tensor.is_meta or tensor._is_zerotensor())
+        and torch._C._has_storage(tensor)
+    )
 
 
 def is_real(*tensors: Tensor) -> bool:
@@ -84,6 +107,16 @@ def is_plain(*args: Any) -> bool:
         ):
             return False
     return True
+
+
+def _allow_in_graph() -> None:
+    """Have torch.compile call the Functions as they are: under torch.func it cannot trace them."""
+    for apply in _APPLIES:
+        torch.compiler.allow_in_graph(apply)
+
+
+# torch.compile runs a function so marked while it traces. Its decorators would import the compiler.
+_allow_in_graph._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def define(
@@ -119,13 +152,20 @@ def define(
             {"generate_vmap_rule": True} | {k: staticmethod(f) for k, f in members.items() if f},
         )
 
+        def apply(*args: Any) -> Any:
+            return function.apply(*args)
+
+        _APPLIES.append(apply)
+
         def call(*args: Any) -> Any:
             if is_plain(*args):  # The dispatcher would add nothing but several microseconds.
                 return compute(*args)  # type: ignore[call-arg]
             if backward is not None and (
                 torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
             ):
-                return function.apply(*args)
+                if torch.compiler.is_dynamo_compiling():
+                    _allow_in_graph()
+                return apply(*args)
             return op(*args)
 
         return call  # type: ignore[return-value]

@@ -27,9 +27,10 @@ def _empty_matrix(x: Tensor, y: Tensor | None, lengthscale: Tensor | None = None
     return x.new_empty(x.shape[0], (x if y is None else y).shape[0])
 
 
-def _check_fits(x: Tensor, y: Tensor | None) -> None:
+def check_fits(x: Tensor, y: Tensor | None, copies: int = 1) -> None:
+    """Refuse at once if this many (n, m) matrices exceed the free memory."""
     n, m = x.shape[0], (x if y is None else y).shape[0]
-    needed = n * m * x.element_size()
+    needed = copies * n * m * x.element_size()
     if needed < 2**28:
         return
     if x.is_cuda:
@@ -41,9 +42,9 @@ def _check_fits(x: Tensor, y: Tensor | None) -> None:
         free = psutil.virtual_memory().available
     if needed > free:
         raise ValueError(
-            f"x gives a {n:,} x {m:,} matrix of {needed / 1e9:,.1f} GB, but {free / 1e9:,.1f} GB "
-            "are free. svgd_direction, median_lengthscale and "
-            "kernel_stein_discrepancy never store it"
+            f"x needs {needed / 1e9:,.1f} GB for its {n:,} x {m:,} pairs, but {free / 1e9:,.1f} GB "
+            "are free. On particles that need no gradient, svgd_direction, median_lengthscale and "
+            "kernel_stein_discrepancy store no such matrix"
         )
 
 
@@ -92,7 +93,7 @@ def _backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
 @define(fake=_empty_matrix, setup_context=_save_matrix, backward=_backward)
 def pair_matrix(x: Tensor, y: Tensor | None, lengthscale: Tensor | None) -> Tensor:
     """Squared distances or, given a lengthscale, the RBF kernel."""
-    _check_fits(x, y)
+    check_fits(x, y)
     if x.numel() == 0 or (y is not None and y.numel() == 0):
         return _empty_matrix(x, y)
     lengthscale = None if lengthscale is None else checked(lengthscale)
@@ -105,7 +106,7 @@ def pair_matrix(x: Tensor, y: Tensor | None, lengthscale: Tensor | None) -> Tens
     backward=_backward,
 )
 def _median_rbf_kernel(x: Tensor, y: Tensor | None) -> tuple[Tensor, Tensor]:
-    _check_fits(x, y)
+    check_fits(x, y)
     x = x.contiguous()
     distances = stored_distances(x)
     lengthscale = median_rule(x, distances)

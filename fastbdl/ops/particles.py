@@ -55,6 +55,8 @@ def as_lengthscale(lengthscale: Any, x: Tensor) -> Tensor | None:
     if not isinstance(lengthscale, Tensor):
         value = check_positive("lengthscale", lengthscale)
         _check_range("lengthscale", value, x.dtype)
+        if torch.compiler.is_compiling():  # scalar_tensor would recompile for every value.
+            return x.new_ones(()) * value
         return torch.scalar_tensor(value, dtype=x.dtype, device=x.device)
     if lengthscale.numel() != 1:
         raise ValueError(f"lengthscale must hold one number, got shape {tuple(lengthscale.shape)}")

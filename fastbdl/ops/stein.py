@@ -9,7 +9,7 @@ from fastbdl.backends import pairwise
 from fastbdl.backends.reference.pairwise import kernel_and_slope, stein_trace, wide_dtype
 from fastbdl.ops.checks import check_apart, in_dtype_of, working
 from fastbdl.ops.library import define, derivative_of, is_plain, is_real
-from fastbdl.ops.matrices import pair_gradient, pair_matrix
+from fastbdl.ops.matrices import check_fits, pair_gradient, pair_matrix
 from fastbdl.ops.particles import (
     Lengthscale,
     as_lengthscale,
@@ -21,6 +21,9 @@ from fastbdl.ops.particles import (
     median_rule,
     stored_distances,
 )
+
+# The most n x n float32 matrices that a backward pass holds at once.
+_BACKWARD_MATRICES = 28
 
 
 def _operands(
@@ -42,29 +45,28 @@ def _primitive_arguments(
     return x, score.contiguous(), lengthscale, kernel, distances
 
 
-def _terms(
+def _formulas(
     x: Tensor, score: Tensor, lengthscale: Tensor | None, kernel: str
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Attraction, repulsion and the Stein kernel's trace, from stored matrices, for derivatives."""
+) -> tuple[Tensor, Tensor]:
+    """The direction and the discrepancy from stored matrices, for their derivatives."""
+    n, d = x.shape
+    if not (torch.compiler.is_compiling() or x.is_meta):
+        check_fits(x, None, _BACKWARD_MATRICES)
+    lengthscale = median_lengthscale(x) if lengthscale is None else lengthscale
+    # In units of a power of two near the lengthscale, no derivative leaves float32's range.
+    unit = lengthscale.detach().log2().round().exp2()
+    x, score = x / unit, score.to(wide_dtype(x)) * unit
     distances = pair_matrix(x, None, None)
-    wide = distances.to(wide_dtype(x))
-    scale = median_lengthscale(x) if lengthscale is None else lengthscale
-    k, slope = kernel_and_slope(wide, scale, kernel)
+    wide = distances.to(score.dtype)
+    k, slope = kernel_and_slope(wide, lengthscale / unit, kernel)
+    attraction = k @ score
     repulsion = pair_gradient(x, None, None, distances.detach(), (slope / 4).to(x.dtype))
-    return k @ score.to(k.dtype), repulsion, stein_trace(wide, k, slope, x.shape[1], kernel)
+    trace = stein_trace(wide, k, slope, d, kernel).sum()
+    total = ((attraction + 2 * repulsion) * score).sum() + trace
+    return (attraction + repulsion) / (n * unit), total.sqrt() / (n * unit)
 
 
-def _direction_formula(x: Tensor, *rest: Any) -> Tensor:
-    attraction, repulsion, _ = _terms(x, *rest)
-    return (attraction + repulsion) / x.shape[0]
-
-
-def _discrepancy_formula(x: Tensor, score: Tensor, *rest: Any) -> Tensor:
-    attraction, repulsion, trace = _terms(x, score, *rest)
-    return (((attraction + 2 * repulsion) * score).sum() + trace.sum()).sqrt() / x.shape[0]
-
-
-@define(fake=lambda x, *_: x.new_empty(x.shape), **derivative_of(_direction_formula))
+@define(fake=lambda x, *_: x.new_empty(x.shape), **derivative_of(lambda *a: _formulas(*a)[0]))
 def _svgd_direction(x: Tensor, score: Tensor, lengthscale: Tensor | None, kernel: str) -> Tensor:
     arguments = _primitive_arguments(x, score, lengthscale, kernel)
     out = torch.empty_like(arguments[0])
@@ -72,7 +74,7 @@ def _svgd_direction(x: Tensor, score: Tensor, lengthscale: Tensor | None, kernel
     return out
 
 
-@define(fake=lambda x, *_: x.new_empty(()), **derivative_of(_discrepancy_formula))
+@define(fake=lambda x, *_: x.new_empty(()), **derivative_of(lambda *a: _formulas(*a)[1]))
 def _kernel_stein_discrepancy(
     x: Tensor, score: Tensor, lengthscale: Tensor | None, kernel: str
 ) -> Tensor:

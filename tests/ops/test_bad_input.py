@@ -1,6 +1,7 @@
 """The kernel ops name what is wrong before a kernel runs."""
 
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -73,5 +74,13 @@ def test_bad_out_leaves_the_inputs_alone(out, message):
 
 @pytest.mark.parametrize("op", [ops.squared_distances, ops.rbf_kernel, ops.rbf_kernel_and_grad])
 def test_a_matrix_that_cannot_fit_is_refused(op):
-    with pytest.raises(ValueError, match=r"3,000,000 x 3,000,000 .* svgd_direction"):
+    with pytest.raises(ValueError, match=r"3,000,000 x 3,000,000 .*svgd_direction"):
         op(torch.zeros(3 * 10**6, 1))
+
+
+def test_a_backward_pass_that_cannot_fit_is_refused(monkeypatch):
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=10**8))
+    x = torch.randn(2000, 1, requires_grad=True)
+    discrepancy = ops.kernel_stein_discrepancy(x, -x)
+    with pytest.raises(ValueError, match="need no gradient"):
+        discrepancy.backward()

@@ -142,6 +142,54 @@ def test_vmap_and_grad(call):
     )
 
 
+def test_compile_of_func_transforms():
+    def loss(x):
+        return ops.rbf_kernel(x, lengthscale=1.3).sum() + ops.svgd_direction(x, -x).square().sum()
+
+    gradients, x = torch.vmap(torch.func.grad(loss)), torch.randn(2, 5, 3)
+    compiled = torch.compile(gradients, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(compiled(x), gradients(x))
+
+
+def test_an_annealed_lengthscale_does_not_recompile():
+    x = torch.randn(5, 3)
+
+    def step(lengthscale):
+        return ops.svgd_direction(x, -x, lengthscale=lengthscale)
+
+    compiled = torch.compile(step, fullgraph=True, backend="aot_eager")
+    for lengthscale in torch.linspace(2, 1, 11).tolist():
+        torch.testing.assert_close(compiled(lengthscale), step(lengthscale))
+
+
+@every_call
+def test_other_ways_to_a_gradient(call):
+    x, score = leaves((5, 3), (5, 3))
+    result = call(x, score)
+    (expected,) = torch.autograd.grad(result.sum(), x)
+    with torch.autograd.graph.save_on_cpu():
+        torch.testing.assert_close(torch.autograd.grad(call(x, score).sum(), x)[0], expected)
+    pullback = torch.func.vjp(call, x.detach(), score.detach())[1]
+    torch.testing.assert_close(pullback(torch.ones_like(result))[0], expected)
+    # The derivative of sgn is a tensor of zeros that has no memory.
+    assert not torch.autograd.grad(call(x, score).sgn().sum(), x)[0].any()
+
+
+@pytest.mark.parametrize("scale", [1e-13, 1e13])
+@pytest.mark.parametrize(
+    "call", [ops.svgd_direction, ops.kernel_stein_discrepancy, CALLS["repulsion"]]
+)
+def test_gradients_at_extreme_scales(call, scale):
+    x, score = clouds.gaussian(20, 30), clouds.gaussian(20, 30)
+    gradients = []
+    for unit in (1, scale):
+        particles = (x * unit).requires_grad_()
+        result = call(particles, score / unit)
+        (gradient,) = torch.autograd.grad(result, particles, result.detach() * unit)
+        gradients.append(gradient.double() * unit**2)
+    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-4 * gradients[0].abs().max())
+
+
 def test_vmap_over_lengthscales():
     x, scales = torch.randn(5, 2), torch.tensor([0.5, 2.0])
     result = torch.vmap(lambda scale: ops.rbf_kernel(x, lengthscale=scale))(scales)
