@@ -1,19 +1,20 @@
 """What a module holds besides its parameters and buffers, and whether that differs or changes."""
 
 import pickle
-import random
 from collections.abc import Iterator
 from functools import partial
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Generator, Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from fastbdl.models.copying import HOOKS, closure_values
+from fastbdl.models.outside import GENERATORS, SCALARS, outside_generators
 from fastbdl.models.storage import digest
 
-_SCALARS = (bool, int, float, str, type(None))
 # nn.Module's own tables, and what recurrent layers rebuild from their weights.
 _INTERNAL = {*vars(nn.Module()), "_flat_weights", "_flat_weight_refs"} - {"training"}
 
@@ -28,19 +29,41 @@ def attributes(model: nn.Module) -> Iterator[tuple[str, Any]]:
                 yield f"{prefix}.{name}" if prefix else name, value
 
 
+def _is_storable(value: Any) -> bool:
+    if type(value) in (list, tuple):
+        return all(map(_is_storable, value))
+    if type(value) is dict:
+        return _is_storable(list(value.items()))
+    return type(value) in (*SCALARS, Tensor)
+
+
 def storable_attributes(model: nn.Module) -> dict[str, Any]:
-    """The attributes that a `weights_only` file can hold."""
-    return {name: value for name, value in attributes(model) if type(value) in (*_SCALARS, Tensor)}
+    """The attributes that a `weights_only` file can hold; arrays and generators as tensors."""
+    stored = {}
+    for name, value in attributes(model):
+        if isinstance(value, Generator):
+            stored[name] = value.get_state()
+        elif isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
+            stored[name] = torch.from_numpy(np.array(value)) if value.ndim else value.item()
+        elif _is_storable(value):
+            stored[name] = tree_map(lambda leaf: leaf, value)
+    return stored
 
 
 def restore_attributes(model: nn.Module, stored: dict[str, Any]) -> None:
-    """Undo `storable_attributes`. A tensor goes to the device of the one that it replaces."""
+    """Undo `storable_attributes`. A tensor takes the kind and the device of what it replaces."""
     for name, value in stored.items():
         path, _, key = name.rpartition(".")
         part = model.get_submodule(path)
         old = getattr(part, key, None)
-        is_placed = isinstance(old, Tensor) and isinstance(value, Tensor)
-        setattr(part, key, value.to(old.device) if is_placed else value)  # type: ignore[union-attr]
+        if isinstance(value, Tensor):
+            if isinstance(old, Generator):
+                value = old.set_state(value)
+            elif isinstance(old, np.ndarray):
+                value = value.numpy()
+        if placed := [leaf for leaf in tree_leaves(old) if isinstance(leaf, Tensor)]:
+            value = tree_map_only(Tensor, partial(Tensor.to, device=placed[0].device), value)
+        setattr(part, key, value)
 
 
 def class_names(model: nn.Module) -> list[str]:
@@ -52,7 +75,7 @@ def class_names(model: nn.Module) -> list[str]:
 
 def summarise(value: Any, skip: frozenset[int] = frozenset(), depth: int = 5) -> Any:
     """Plain values that stand for an object, equal for equal objects in any process."""
-    if isinstance(value, (*_SCALARS, np.generic)):
+    if isinstance(value, (*SCALARS, np.generic)):
         return repr(value)
     if isinstance(value, type | ModuleType):
         return value.__name__
@@ -62,7 +85,7 @@ def summarise(value: Any, skip: frozenset[int] = frozenset(), depth: int = 5) ->
         return digest(value)
     if isinstance(value, np.ndarray):
         return digest(value.tobytes())
-    if isinstance(value, random.Random | np.random.Generator | np.random.RandomState | Generator):
+    if isinstance(value, GENERATORS):
         state = value.get_state() if isinstance(value, Generator) else pickle.dumps(value)
         return digest(state)
     name = getattr(value, "__qualname__", type(value).__name__)
@@ -80,7 +103,8 @@ def summarise(value: Any, skip: frozenset[int] = frozenset(), depth: int = 5) ->
     elif isinstance(value, list | tuple):
         parts = value
     else:
-        parts = (value if isinstance(value, dict) else getattr(value, "__dict__", {})).values()
+        fields = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+        parts = [*fields, *fields.values()]
     return [name, *(summarise(part, skip, depth - 1) for part in parts)]
 
 
@@ -91,4 +115,10 @@ def fingerprint(model: nn.Module) -> list[Any]:
     hooks = [hook for part in parts for table in HOOKS for hook in getattr(part, table).values()]
     unset = [name for part in parts for name, buffer in part._buffers.items() if buffer is None]
     held = [(name, summarise(value, registered)) for name, value in attributes(model)]
-    return [class_names(model), held, summarise(hooks, registered), unset]
+    return [
+        class_names(model),
+        held,
+        summarise(hooks, registered),
+        unset,
+        summarise(outside_generators(model)),
+    ]

@@ -95,6 +95,8 @@ class Rows:
     dataset: Any = None
     indices: Tensor | None = None
     collate: Callable[[list[Any]], Any] = default_collate
+    # The loader's batch size, where a batch may depend on which rows share it, as padding does.
+    block: int | None = None
 
     def __len__(self) -> int:
         return self.count
@@ -240,6 +242,10 @@ def as_rows(data: Any, *, distinct: bool = True) -> Rows:
         rows = data
     elif isinstance(data, DataLoader):
         rows = _loader_rows(data, distinct)
+        if rows.dataset is not None and (
+            data.collate_fn is not default_collate or data.batch_size == 1
+        ):
+            rows = replace(rows, block=data.batch_size)
     elif isinstance(data, Mapping) or hasattr(data, "__array__"):
         rows = _in_memory([data])
     elif isinstance(data, list) and all(isinstance(item, tuple | list) for item in data):

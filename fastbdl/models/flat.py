@@ -2,9 +2,12 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import replace
+from enum import Enum
 from itertools import compress
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_map, tree_map_only
@@ -18,6 +21,7 @@ from fastbdl.models.attributes import (
 )
 from fastbdl.models.copying import copy_module
 from fastbdl.models.layout import Inputs, Layout, bind, flatten, named_tensors
+from fastbdl.models.outside import SCALARS
 from fastbdl.models.probes import fit_for_vmap
 from fastbdl.models.routes import Plan, Planner, Route, global_hooks
 
@@ -27,7 +31,7 @@ _MOST_PLANS = 256
 def _signature(value: Any) -> Any:
     if isinstance(value, Tensor):
         return value.shape, value.dtype
-    return value if isinstance(value, bool | int | float | str | None) else type(value)
+    return value if isinstance(value, (*SCALARS, np.generic, Enum)) else type(value)
 
 
 def join(combine: Any, outputs: list[Any]) -> Any:
@@ -54,7 +58,8 @@ class FlatModel(nn.Module):
         self.training = model.training
         # One layout, or one for each particle if their modules differ in more than tensors.
         self.layouts = [Layout(copy_module(model))]
-        self.size = self.layouts[0].size
+        self.layout.check_mode_switch()
+        self.size = self.layout.size
         # The particles whose state this holds; None while one copy serves any number.
         self.particles: int | None = None
         self.last_plan: Plan | None = None
@@ -145,6 +150,8 @@ class FlatModel(nn.Module):
 
     def set_modes(self, modes: tuple[bool, ...]) -> None:
         """Put back each submodule's mode. Particles that were split off since take the first's."""
+        for layout in self.layouts:
+            layout.module.train(modes[0])  # A module's own train() may set more than its flag.
         parts = [part for layout in self.layouts for part in layout.module.modules()]
         for position, part in enumerate(parts):
             part.training = modes[position % len(modes)]
@@ -189,6 +196,8 @@ class FlatModel(nn.Module):
         autocast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
         key = (shapes, flat.shape[0], flat.dtype, device, autocast, self._modes, global_hooks())
         plan = self._plans.get(key)
+        if plan is not None and plan.settings and plan.settings != self._settings():
+            plan = None
         if plan is None and fused.under_transform():
             plan = Plan(Route("loop", "its first call is inside a torch.func transform"))
         elif plan is None:
@@ -198,6 +207,9 @@ class FlatModel(nn.Module):
         if plan is not self.last_plan:
             self.last_plan = plan
         return plan
+
+    def _settings(self) -> tuple[Any, ...]:
+        return tuple(read() for read in self.layout.outside_settings)
 
     def _new_plan(self, flat: Tensor, inputs: Inputs) -> Plan:
         differ = "the particles' modules differ in more than their parameters and buffers"
@@ -213,7 +225,7 @@ class FlatModel(nn.Module):
             self.layouts += [self.layout.fork() for _ in range(self.particles - 1)]
             self._modes = self._read_modes()
             self._plans.clear()
-        return plan
+        return plan if plan.chain is None else replace(plan, settings=self._settings())
 
     def _state_of(self, start: int, count: int) -> tuple[list[Tensor], list[int | None]]:
         """The state of a run of particles, and for each tensor its vmap dimension."""
@@ -245,7 +257,11 @@ class FlatModel(nn.Module):
         layout = self.layouts[i if len(self.layouts) > 1 else 0]
         if plan.has_memory and self.particles is None:
             layout = layout.fork()
-        return layout.run(weights, self._one_state(i), *inputs, rebuild=plan.rebuilds)
+        homes = [weight.data for weight in weights] if plan.assigns else []
+        output = layout.run(weights, self._one_state(i), *inputs, rebuild=plan.rebuilds)
+        for home, weight in zip(homes, weights, strict=False):
+            home.copy_(weight.data)
+        return output
 
     def run_chunk(self, plan: Plan, start: int, weights: list[Tensor], inputs: Inputs) -> Any:
         """The outputs of the particles from `start` on, with these weights, in one vmap call."""

@@ -12,6 +12,8 @@ from torch.utils._pytree import tree_map_only
 
 from fastbdl.models.copying import copy_module
 from fastbdl.models.data import move
+from fastbdl.models.outside import outside_settings
+from fastbdl.models.storage import digest
 
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -30,12 +32,14 @@ def has_lazy_tensors(model: nn.Module) -> bool:
     return any(map(nn.parameter.is_lazy, [*model.parameters(), *model.buffers()]))
 
 
+def _named_inputs(model: nn.Module) -> list[inspect.Parameter]:
+    parameters = inspect.signature(model.forward).parameters.values()
+    return [p for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+
+
 def required_inputs(model: nn.Module) -> list[str]:
     """The names of the arguments that the module's `forward` cannot do without."""
-    parameters = inspect.signature(model.forward).parameters.values()
-    return [
-        p.name for p in parameters if p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD
-    ]
+    return [p.name for p in _named_inputs(model) if p.default is p.empty]
 
 
 def bind(model: nn.Module, like: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs:
@@ -44,7 +48,7 @@ def bind(model: nn.Module, like: Tensor, args: tuple[Any, ...], kwargs: dict[str
         x = args[0]
         if isinstance(x, Tensor):
             return (move(x, like),), kwargs
-        if isinstance(x, tuple | list) and len(required_inputs(model)) > 1:
+        if type(x) in (tuple, list) and 1 < len(x) <= len(_named_inputs(model)):
             args = tuple(x)
         elif isinstance(x, Mapping) and set(required_inputs(model)) <= set(x):
             args, kwargs = (), dict(x)
@@ -115,6 +119,7 @@ class Layout:
             for hook in (weight._backward_hooks or {}).values()
         ]
         self._sizes = [entry.size for entry in self.entries]
+        self.outside_settings = outside_settings(module)
         self._find_places()
 
     def _find_places(self) -> None:
@@ -145,6 +150,20 @@ class Layout:
             twin.module = copy_module(self.module, replace)
         twin._find_places()
         return twin
+
+    def check_mode_switch(self) -> None:
+        """Refuse a module whose `train` or `eval` edits its tensors: it holds only placeholders."""
+        if all(type(part).train is nn.Module.train for part in self.module.modules()):
+            return
+        twin = self.build(
+            [t.detach() + 1 if t.is_floating_point() else t for t in self.tensors], []
+        )
+        before = digest(list(twin.state_dict().values()))
+        if digest(list(twin.train(not twin.training).state_dict().values())) != before:
+            raise ValueError(
+                "the model must keep its weights when it changes mode, but its train() edits them. "
+                "For LoRA layers, pass merge_weights=False"
+            )
 
     def shapes(self) -> dict[str, dict[str, tuple[int, ...]]]:
         """The shape of each tensor by name, under "weights" and "state"."""

@@ -155,6 +155,7 @@ def _conversions(output: Any, target: Any) -> list[Callable[[Any], Any]]:
             lambda y: y.to(dtype),
             lambda y: fit_shape(y, shape).to(dtype),
             lambda y: y.squeeze(-1),
+            lambda y: y[..., None],
         ]
         if output.ndim == 2 and shape[1] > 1:
             forms.append(lambda y: class_labels(y, shape[1]))
@@ -179,6 +180,9 @@ class _Custom(Loss):
 
     def clean(self, target: Any) -> Any:
         return self._convert(target)
+
+    def one(self, output: Any, target: Any) -> Tensor:
+        return super().one(output, copies(target))  # The function may edit its target in place.
 
     def _find_form(self, output: Any, target: Any) -> Callable[[Any], Any]:
         """The first form that runs and writes least: (n, 1) against (n,) would write (n, n)."""
@@ -209,7 +213,8 @@ class _Custom(Loss):
             return  # It is tied to this many rows, so nothing can be learnt.
         if abs(ratio - 2) < 0.05:
             raise ValueError(
-                "loss_fn must be a mean over rows, got a sum: it doubles with the rows"
+                "loss_fn must be a mean over rows, got a sum: it doubles with the rows. "
+                "Divide by len(target), not by a constant"
             )
 
 

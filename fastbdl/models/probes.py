@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 from fastbdl.backends.chain import Chain
 from fastbdl.backends.reference.mlp import evaluate
+from fastbdl.models.attributes import fingerprint, summarise
 from fastbdl.models.layout import Inputs, Layout
 from fastbdl.models.seeds import seeded
 from fastbdl.models.tracing import keeps_tensors, tensors_in
@@ -76,6 +77,12 @@ class Probe:
             Tensor, lambda tensor: tensor.detach().clone(), (list(self._state), self._inputs)
         )
         return state, args, kwargs
+
+    def snapshot(self) -> Any:
+        """The module's attributes and the outside values that it names, which a call may alter."""
+        return fingerprint(self.layout.module), summarise(
+            [read() for read in self.layout.outside_settings]
+        )
 
     def run(self, flat: Tensor) -> Any:
         return self.layout.run(self.layout.split(flat), *self.fresh())

@@ -13,13 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.modules import module as torch_module
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fastbdl.backends.chain import Chain
 from fastbdl.models import tracing
-from fastbdl.models.attributes import fingerprint
 from fastbdl.models.costs import vmap_chunk
 from fastbdl.models.layout import Inputs, Layout
+from fastbdl.models.outside import SCALARS
 from fastbdl.models.probes import Probe
 from fastbdl.models.recognition import read_chain
 from fastbdl.models.seeds import seeded
@@ -70,6 +70,12 @@ class Plan:
     has_memory: bool = False
     # Whether each call needs a new copy of the module: see `Layout.run`.
     rebuilds: bool = False
+    # Whether a call assigns to a tensor's `.data`, as a max-norm constraint does.
+    assigns: bool = False
+    # The name of the last operation that is not a view.
+    last_operation: str = ""
+    # The values from outside the module that held when it was traced.
+    settings: tuple[Any, ...] = ()
 
 
 def global_hooks() -> tuple[bool, bool]:
@@ -113,6 +119,9 @@ def _find_chain(trace: Trace, layout: Layout, weights: list[Tensor], inputs: Inp
         return "it uses an autograd.Function"
     if len(args) != 1 or len(given) != 1 or given[0] is not args[0] or not args[0].numel():
         return "its input is not one tensor with rows"
+    others = [leaf for leaf in tree_leaves(inputs) if leaf is not args[0]]
+    if args[0].layout != torch.strided or not all(isinstance(leaf, SCALARS) for leaf in others):
+        return "its input is sparse, or comes with an object that could change the chain"
     return read_chain(trace, args[0], weights, layout.entries)
 
 
@@ -156,7 +165,12 @@ class Planner:
         plan_for = partial(self._plan, layout, flat, state, particles, loop_reason)
         args, kwargs = inputs
         x = args[0] if len(args) == 1 and not kwargs else None
-        if isinstance(x, Tensor) and x.ndim > 1 and len(x) > 64 * _FEW_ROWS:
+        if (
+            isinstance(x, Tensor)
+            and x.layout == torch.strided
+            and x.ndim > 1
+            and len(x) > 64 * _FEW_ROWS
+        ):
             # A real trace would take far more time and memory than the fused call itself.
             with suppress(RuntimeError, ValueError, AssertionError):  # It needs all the rows.
                 if plan := _for_more_rows(plan_for(((x[:_FEW_ROWS],), {})), layout, flat, state, x):
@@ -181,9 +195,9 @@ class Planner:
             probe = Probe(layout, flat, state, inputs)
             weights = [weight.clone().requires_grad_() for weight in layout.split(flat)]
             own_state, args, kwargs = probe.fresh()
-            before = fingerprint(probe.layout.module)
+            before = probe.snapshot()
             trace = tracing.record(lambda: probe.layout.run(weights, own_state, args, kwargs))
-            plan = self._loop_plan(trace, layout, fingerprint(probe.layout.module) != before)
+            plan = self._loop_plan(trace, layout, probe.snapshot() != before)
             plan = replace(plan, writes_inputs=any(t._version for t in tensors_in((args, kwargs))))
             if reason := plan.route.reason or loop_reason:
                 return replace(plan, route=Route("loop", reason))
@@ -223,7 +237,16 @@ class Planner:
             reason = _loop_reason(trace) or ""
         output = tree_map_only(Tensor, lambda tensor: tensor.detach().to("meta"), trace.output)
         route, values = Route("loop", reason), sum(trace.sizes())
-        return Plan(route, output, values=values, has_memory=has_memory, rebuilds=rebuilds)
+        names = [op.name.rstrip("_") for op in trace.operations if not op.op.is_view]
+        return Plan(
+            route,
+            output,
+            values=values,
+            has_memory=has_memory,
+            rebuilds=rebuilds,
+            assigns=trace.assigns,
+            last_operation=names[-1] if names else "",
+        )
 
     def _vmap_obstacle(self, probe: Probe, trace: Trace) -> str | None:
         ops = tuple(operation.op for operation in trace.operations)

@@ -50,6 +50,7 @@ class Trace:
     unseen: str | None = None
     # Whether saved tensors went through hooks, as they do under activation checkpointing.
     packs_saved_tensors: bool = False
+    assigns: bool = False
 
     def sizes(self) -> list[int]:
         """How many values each operation wrote."""
@@ -111,6 +112,8 @@ def record(call: Callable[[], Any]) -> Trace:
     def note(name: str, _: Any) -> None:
         if name in _UNSEEN:
             trace.unseen = f"it calls Tensor.{name}"
+        elif name == "__set__":
+            trace.unseen, trace.assigns = "it assigns to a field of a tensor", True
         trace.packs_saved_tensors |= _saved_tensor_hooks() != outer_hooks
 
     generators, outer_hooks = _other_generators(), _saved_tensor_hooks()

@@ -1,5 +1,6 @@
 """The batches of each epoch: those that the user's DataLoader gives, without its cost."""
 
+import copy
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,6 +26,7 @@ from fastbdl.ops.checks import check_count
 
 _DEFAULT_BATCH_SIZE = 256
 _GATHERED_BYTES = 2**19
+_HASHED_ITEMS = 2048
 
 
 def _generators(data: Any) -> list[torch.Generator]:
@@ -94,7 +96,10 @@ class Batches:
     def __iter__(self) -> Iterator[tuple[Any, Any]]:
         if self._source is None:
             assert self._loader is not None
-            return map(split_batch, self._loader)
+            # Only an iterator that starts its workers draws a seed, so persistent ones start anew.
+            loader = copy.copy(self._loader)
+            loader._iterator = None
+            return map(split_batch, loader)
         if self._loader is None and self._count == 1:
             return iter([self._source.take()])
         order, sizes = self._epoch()
@@ -127,11 +132,18 @@ class Batches:
             order, left = order[:-left], 0
         return order, [sampler.batch_size] * whole + [left] * (left > 0)
 
+    def sample(self) -> tuple[Any, Any]:
+        """The first rows, as many as a batch has: a model may rely on that number."""
+        given = None if self._loader is None else self._loader.batch_size
+        return self.rows.take(slice(given or 8))
+
     def settings(self) -> dict[str, Any]:
-        """What tells these batches from others. A dataset is known by a sample of its items."""
+        """What tells these batches from others. A dataset that is long is known by a sample."""
         rows = self.rows
         if rows.dataset is not None:
-            rows = rows.subset(torch.arange(0, len(rows), math.ceil(len(rows) / 64), device="cpu"))
+            rows = rows.subset(
+                torch.arange(0, len(rows), math.ceil(len(rows) / _HASHED_ITEMS), device="cpu")
+            )
         loader = self._loader
         batching = None if loader is None else (loader.batch_size, type(loader.sampler).__name__)
         return {

@@ -16,17 +16,21 @@ from fastbdl.models.particles import Particles
 from fastbdl.models.routes import Route
 from fastbdl.models.tracing import tensors_in
 from fastbdl.ops.checks import check_positive, working
-from fastbdl.svgd.likelihoods import REGRESSION
+from fastbdl.svgd.likelihoods import NORMALISED, PROBABILITY, REGRESSION
 from fastbdl.svgd.prediction import Mode, class_log_probs, predict, read, select_modes
 from fastbdl.svgd.predictive import CategoricalMixture, GaussianMixture
 
 
 def residual_std(particles: Particles, rows: Rows) -> Tensor:
-    """The root mean square of each particle's residuals, (n, ...), for each output."""
+    """The root mean square of each particle's residuals, (n, outputs) or, if padded, (n, 1)."""
     total: Any = 0
+    count = 0
     for _, outputs, y in predict(particles, rows):
-        total += (working(outputs) - fit_shape(move(y, outputs), outputs.shape[1:])).square().sum(1)
-    return (total / len(rows)).sqrt()
+        errors = working(outputs) - fit_shape(move(y, outputs), outputs.shape[1:])
+        width = errors.shape[-1] if errors.ndim > 2 and rows.block is None else 1
+        errors = errors.reshape(len(errors), -1, width)
+        total, count = total + errors.square().sum(1), count + errors.shape[1]
+    return (total / count).sqrt()
 
 
 @dataclass
@@ -52,10 +56,17 @@ class Fit:
     def route(self) -> Route:
         return self.particles.route
 
+    def _class_link(self) -> str | None:
+        """What class scores are: the loss tells, or else the model's last operation."""
+        plan = self.particles.model.last_plan
+        if self.link not in (None, REGRESSION) or plan is None:
+            return self.link
+        return {"sigmoid": PROBABILITY, "_softmax": NORMALISED}.get(plan.last_operation)
+
     def posterior_pred(
         self, data: Any, f_reg: bool = True, mode: str | Sequence[str] | None = None
     ) -> dict[str, Tensor]:
-        """One tensor for each mode, over the B rows of `data` in the order of its dataset.
+        """One tensor for each mode, over the B rows of `data` in their unshuffled order.
 
         `data` is as for training, or the inputs alone. Results are on the inputs' device.
 
@@ -76,7 +87,7 @@ class Fit:
         modes = select_modes(mode, f_reg, len(self.particles))
 
         def reduce(mode: Mode, device: torch.device, outputs: Tensor) -> Tensor:
-            return mode(outputs.transpose(0, 1), self.link).to(device)
+            return mode(outputs.transpose(0, 1), self._class_link()).to(device)
 
         blocks = []
         for x, outputs, _ in predict(self.particles, read(data)):
@@ -122,8 +133,9 @@ class Fit:
             [(_by_row(output), y) for _, output, y in predict(self.particles, read(data))],
         )
         if noise is None or not f_reg:
-            return CategoricalMixture(class_log_probs(outputs, self.link)), targets
-        noise = noise.reshape(*noise.shape, *[1] * (outputs.ndim - 1 - noise.ndim))
+            return CategoricalMixture(class_log_probs(outputs, self._class_link())), targets
+        # To (n, 1, ..., outputs), against one row of the means.
+        noise = noise.reshape(len(noise), *[1] * (outputs.ndim - 3), *[-1] * (outputs.ndim > 2))
         return GaussianMixture(outputs, noise.to(outputs)), targets
 
     def save(self, path: storage.PathLike) -> None:

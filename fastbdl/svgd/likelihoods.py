@@ -10,7 +10,9 @@ from fastbdl.models import losses
 from fastbdl.models.data import fit_shape
 from fastbdl.svgd.priors import LearntPrecision
 
-REGRESSION, SOFTMAX, SIGMOID, PROBABILITY = "regression", "softmax", "sigmoid", "probability"
+REGRESSION, SOFTMAX, SIGMOID = "regression", "softmax", "sigmoid"
+# Outputs that are already probabilities: each of its own label, or together of one label.
+PROBABILITY, NORMALISED = "probability", "normalised"
 
 
 class GaussianLikelihood(LearntPrecision):

@@ -11,7 +11,7 @@ from fastbdl.models.data import Rows, as_rows, split_batch
 from fastbdl.models.layout import required_inputs
 from fastbdl.models.particles import Particles
 from fastbdl.models.tracing import tensors_in
-from fastbdl.svgd.likelihoods import PROBABILITY, SIGMOID
+from fastbdl.svgd.likelihoods import NORMALISED, PROBABILITY, SIGMOID
 
 # The values that one particle's forward pass may write for a block of rows, and all their outputs.
 _BLOCK_VALUES = 2**22
@@ -36,15 +36,18 @@ def predict(particles: Particles, rows: Rows) -> Iterator[tuple[Any, Any, Any]]:
             )
         return split_batch(columns)
 
-    few = min(len(rows), 8)
+    few = min(len(rows), rows.block or 8)
     with model.evaluating():
         plan = model.plan(flat, take(slice(few))[0])
         values = max(plan.values, len(flat) * sum(t.numel() for t in tensors_in(plan.output)), 1)
-        size = max(few, _BLOCK_VALUES * few // values)
+        size = rows.block or max(few, _BLOCK_VALUES * few // values)
         for start in range(0, len(rows), size):
             x, y = take(slice(start, start + size))
             with torch.no_grad():
                 outputs = model.forward(flat, x)
+            is_one_row = min(size, len(rows) - start) == 1
+            if is_one_row and isinstance(outputs, Tensor) and outputs.shape[1:2] != (1,):
+                outputs = outputs[:, None]  # A final squeeze() has taken the rows' dimension.
             yield x, outputs, y
 
 
@@ -56,7 +59,7 @@ def class_log_probs(outputs: Tensor, link: str | None) -> Tensor:
         return torch.stack([torch.log1p(-outputs), outputs.log()], -1)
     if link == SIGMOID or outputs.ndim == 2:
         return torch.stack([F.logsigmoid(-outputs), F.logsigmoid(outputs)], -1)
-    return outputs.movedim(2, -1).log_softmax(-1)
+    return (outputs.log() if link == NORMALISED else outputs).movedim(2, -1).log_softmax(-1)
 
 
 def _prob(outputs: Tensor, link: str | None) -> Tensor:

@@ -15,11 +15,16 @@ from fastbdl.svgd.stepper import Stepper
 State = dict[str, Any]
 
 
-def _sketch(values: Tensor) -> list[float]:
+def sketch(values: Tensor) -> list[float]:
     """The length of a tensor, and its parts along two fixed directions."""
     flat = values.detach().flatten().cpu().double().nan_to_num(0.0, 0.0, 0.0)
     phases = torch.arange(len(flat), dtype=flat.dtype, device="cpu").square()
     return [flat.norm().item(), (flat @ phases.cos()).item(), (flat @ phases.sin()).item()]
+
+
+def is_close(old: Any, new: list[float]) -> bool:
+    """Whether two sketches differ by no more than rounding could explain."""
+    return isinstance(old, list) and math.dist(old, new) <= 1e-3 * new[0]
 
 
 class Resumer:
@@ -50,10 +55,9 @@ class Resumer:
         settings = {"seed": self.seed, **stepper.settings, **describe()}
         for name, values in settings.items():
             if isinstance(values, Tensor):
-                new = _sketch(values)
+                new = sketch(values)
                 old = file.settings.get(name)
-                is_same = isinstance(old, list) and math.dist(old, new) <= 1e-3 * new[0]
-                settings[name] = old if is_same else new
+                settings[name] = old if is_close(old, new) else new
         file.require(settings)
         saved, file.state = file.state, None
         if saved is None:
@@ -62,7 +66,8 @@ class Resumer:
             self._before_decay = saved["before decay"]
             return saved["latest"]
         state = saved["before decay"] or saved["latest"]
-        if state["step"] > stepper.decay_start:
+        reached = saved["latest"] if stepper.steps < saved["steps"] else state
+        if reached["step"] > stepper.decay_start:
             raise ValueError(
                 f"checkpoint {file.path} belongs to a run of {saved['steps']} steps, and is too "
                 f"far along for one of {stepper.steps}. It is untouched: ask for a longer run, or "

@@ -1,6 +1,7 @@
 """SVGD for any differentiable log density."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +16,7 @@ from fastbdl.ops.particles import Lengthscale
 from fastbdl.svgd.faults import NonFiniteError, check_finite, check_spread
 from fastbdl.svgd.kernels import Kernel
 from fastbdl.svgd.priors import value_and_score
-from fastbdl.svgd.resuming import Resumer
+from fastbdl.svgd.resuming import Resumer, is_close, sketch
 from fastbdl.svgd.stepper import MakeOptimizer, Schedule, Stepper
 
 
@@ -70,17 +71,27 @@ def sample_svgd(
             # Autograd may give a broadcast or a transposed gradient.
             return value, working(score).contiguous()
 
+        def state() -> dict[str, Any]:
+            # Far from the mode, as at x0, one term of log_prob can hide a change in another.
+            reseed(stepper.step)
+            return stepper.state() | {"score": sketch(evaluate()[1])}
+
         def take_step() -> None:
+            resumer.prepare(state)
             reseed(stepper.step)  # A resumed run must meet the same random numbers.
-            resumer.prepare(stepper.state)
             value, score = evaluate()
             check_finite(stepper.step, log_density=value, gradient=score)
             resumer.commit()
             stepper.advance(score)
             stepper.end_period(lambda: -value.mean().item())
 
-        if state := resumer.start(stepper, lambda: {"x0": digest(x0), "log_prob": evaluate()[1]}):
-            stepper.load(state)
+        if saved := resumer.start(stepper, lambda: {"x0": digest(x0), "log_prob": evaluate()[1]}):
+            stepper.load(saved)
+            if not is_close(saved["score"], state()["score"]):
+                raise ValueError(
+                    f"checkpoint {checkpoint} belongs to another run: log_prob has other gradients "
+                    "at its particles. It is untouched: give another path"
+                )
         try:
             for _ in tqdm(range(stepper.step, steps), "SVGD", disable=not progress, unit="step"):
                 take_step()
@@ -88,6 +99,6 @@ def sample_svgd(
         except NonFiniteError as error:
             error.last_good = stepper.previous.to(x0.dtype)
             raise
-        resumer.finish(stepper.state)
+        resumer.finish(state)
         stepper.kernel.summary(stepper.previous)
         return stepper.x.detach().to(x0.dtype)

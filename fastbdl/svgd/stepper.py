@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from fastbdl.backends import updates
+from fastbdl.models.attributes import summarise
 from fastbdl.ops.checks import check_positive
 from fastbdl.svgd.kernels import Kernel
 from fastbdl.svgd.optimizer import check_optimizer
@@ -90,7 +91,7 @@ class Stepper:
             self._scheduler = scheduler = schedule(self._optimizer)
             if not isinstance(scheduler, LRScheduler):
                 raise TypeError(f"schedule must return a torch scheduler, got {scheduler!r:.60}")
-            self.settings["schedule"] = type(scheduler).__name__, _plain(scheduler.state_dict())
+            self.settings["schedule"] = summarise(scheduler, frozenset([id(self._optimizer)]))
 
     def advance(self, score: Tensor) -> None:
         """One step, given the gradient of log p at each particle. `score` may be overwritten."""

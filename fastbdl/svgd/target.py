@@ -14,9 +14,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastbdl.backends import updates
+from fastbdl.models.attributes import summarise
 from fastbdl.models.data import move
 from fastbdl.models.gradients import Task
 from fastbdl.models.losses import LossFn, stock_kind
+from fastbdl.models.outside import SCALARS
 from fastbdl.models.particles import Particles
 from fastbdl.models.seeds import seeded
 from fastbdl.models.storage import digest
@@ -27,7 +29,7 @@ from fastbdl.svgd.priors import GaussianPrior, HierarchicalPrior, Prior, custom_
 
 @contextmanager
 def _without_cudnn() -> Iterator[None]:
-    """cuDNN rounds to TF32, and its recurrent layers have no backward pass in eval mode."""
+    """cuDNN rounds to TF32 on some GPUs and not on others."""
     was_enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
     try:
         yield
@@ -68,9 +70,9 @@ class Target:
     def settings(self, inputs: Any, y: Any) -> dict[str, Any]:
         """What tells this target from another. Gradients at fixed weights stand for code."""
         flat, model = self._particles.flat, self._particles.model.record()
-        plain = {k: v for k, v in model["attributes"][0].items() if not isinstance(v, Tensor)}
+        plain = {k: v for k, v in model["attributes"][0].items() if isinstance(v, SCALARS)}
         weights = torch.arange(self.size, device=flat.device).remainder(97).sin().mul(0.05)[None]
-        one = Particles.from_flat(self._particles.module(0), weights.to(flat)).eval()
+        one = Particles.from_flat(self._particles.module(0), weights.to(flat))
         with seeded(0, flat.device), _without_cudnn():
             gradient = one.loss_and_grad(self._loss_fn, inputs, y)[1]
             prior = self._prior
@@ -79,6 +81,10 @@ class Target:
                 "the model": (model["classes"][0], model["shapes"]["weights"], str(flat.dtype)),
                 "the hash of the model's attributes": digest(plain),
                 "the gradient of the model and loss_fn": gradient,
+                "the initial weights": flat,
+                "the options of loss_fn": summarise(self._loss_fn)
+                if stock_kind(self._loss_fn)
+                else None,
                 "the prior of the noise": self._noise,
                 "rows / temperature": self._weight,
                 "prior": custom_score(prior, one.flat) if self._has_custom_prior else repr(prior),

@@ -91,6 +91,11 @@ def train_svgd(
     2.0
     """
     check_loss(loss_fn)
+    if isinstance(loss_fn, Module) and any(p.requires_grad for p in loss_fn.parameters()):
+        raise ValueError(
+            "loss_fn must have no trainable parameters, which would never move: freeze them, put "
+            "them in the model, or use GaussianLikelihood() to learn the noise"
+        )
     check_prior(prior)
     epochs = check_count("epochs", epochs, least=0)
     num_particles = check_count("num_particles", num_particles)
@@ -104,7 +109,7 @@ def train_svgd(
 
     with seeded(seed), keeping_generators(dataloader), torch.inference_mode(False):
         batches = Batches(dataloader, batch_size)
-        sample = batches.rows.take(slice(8))
+        sample = batches.sample()
         device = device or next((t.device for t in tensors_in(sample) if not t.is_cpu), None)
         particles = Particles(make_model, num_particles, seed, device)
         particles.materialize(sample[0])
@@ -138,5 +143,10 @@ def _fit(run: Run, x: Tensor, loss_fn: LossFn, rows: Rows | None) -> Fit:
     noise_precision, weight_precision = run.target.precisions(x)
     noise_std = None if noise_precision is None else noise_precision.rsqrt()
     if noise_std is None and link == REGRESSION and rows is not None:
-        noise_std = residual_std(particles, rows)
+        try:
+            noise_std = residual_std(particles, rows)
+        except (RuntimeError, ValueError) as error:  # No reason to lose a finished run.
+            warnings.warn(
+                f"the fit has no noise level, as prediction failed: {error}", stacklevel=3
+            )
     return Fit(particles, run.history, link, noise_std, weight_precision)
