@@ -29,6 +29,10 @@ from fastbdl.models.tracing import Trace, tensors_in
 _MOST_TRACED_VALUES, _FEW_ROWS = 2**25, 64
 
 
+class InputError(ValueError, RuntimeError):
+    """The module refused an input. On its own it would have raised RuntimeError."""
+
+
 class Route(str):
     """Equals "fused", "vmap" or "loop", and prints with its `reason`."""
 
@@ -179,7 +183,7 @@ class Planner:
             return plan_for(inputs)
         except tracing.OperationError as error:
             given = ", ".join(f"{tuple(t.shape)} in {t.dtype}" for t in tensors_in(inputs))
-            raise ValueError(f"x must be an input of the model, got {given}: {error}") from error
+            raise InputError(f"x must be an input of the model, got {given}: {error}") from error
 
     def _plan(
         self,
