@@ -82,10 +82,12 @@ TASKS = {
 
 
 def run(task, train, test, seed):
+    # The edge histograms' matrices come from formulas, not from the rows.
+    declared = {"independent_of_data": isinstance(task.make_model()[0], EdgeHistograms)}
     if task.prior_fraction:
-        prior = pacbayes.Prior.learn(task.make_model, train, task.prior_fraction, seed)
+        prior = pacbayes.Prior.learn(task.make_model, train, task.prior_fraction, seed, **declared)
     else:
-        prior = pacbayes.Prior.at_init(task.make_model, seed)
+        prior = pacbayes.Prior.at_init(task.make_model, seed, **declared)
     posterior = pacbayes.optimize_bound(prior, train, seed=seed)
     certificate = pacbayes.certify(posterior, prior, train, seed=seed, attempts=task.attempts)
     print(certificate)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map, tree_map_only
+from torch.utils.data import default_collate
 
 from fastbdl.backends.chain import Activation, Chain
 from fastbdl.models.data import Rows, as_rows, class_labels, move
@@ -23,6 +24,7 @@ _BATCH_VALUES = 2**25
 _CALL_VALUES = 2**23
 _PROBE_ROWS = 16
 _VIEWS = ("View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "Select", "Clone", "Alias")
+_VIEWS_AND_CLAMPS = (*_VIEWS, "Clamp", "ToCopy")
 
 
 def select_rows(x: Any, index: Any) -> Any:
@@ -53,7 +55,7 @@ def _scores(output: Any) -> Tensor:
 
 def _last_operation(scores: Tensor) -> str:
     node: Any = scores.grad_fn
-    while node is not None and node.name().startswith(_VIEWS):
+    while node is not None and node.name().startswith(_VIEWS_AND_CLAMPS):
         node = node.next_functions[0][0]
     return "" if node is None else node.name().partition("Backward")[0]
 
@@ -112,10 +114,12 @@ class Classifier:
         if y is None:
             raise TypeError("data must hold (input, label) pairs, got inputs alone")
         x = move(x, weights)
-        plan, count = self._plan(x), min(len(rows), _PROBE_ROWS)
+        plan, count = model.plan(weights[None], x), min(len(rows), _PROBE_ROWS)
         self.classes = _count_classes(_scores(plan.output), count)
         self._values = sum(tensor.numel() for tensor in tensors_in(x)) // count
         self._whole_rows = self.call_rows = max(1, _CALL_VALUES * count // max(plan.values, 1))
+        if rows.collate is not default_collate:
+            self._check_collation()
         if not self._read_chain(plan, x):
             plan = self._examine(x) or plan
         self.route = plan.route
@@ -124,13 +128,6 @@ class Classifier:
             and getattr(plan.output, "shape", None) == (count, self.classes)
             and self._link != "Softmax"
         )
-
-    def _plan(self, x: Any) -> Plan:
-        try:
-            return self.model.plan(self.like[None], x)
-        except (RuntimeError, IndexError) as error:
-            given = ", ".join(f"{tuple(t.shape[1:])} of {t.dtype}" for t in tensors_in(x))
-            raise ValueError(f"the model cannot take data's rows, {given}: {error}") from error
 
     def _read_chain(self, plan: Plan, x: Any) -> bool:
         if plan.chain is None or tensors_in(x)[0][0].numel() != plan.chain.inputs:
@@ -150,6 +147,8 @@ class Classifier:
             modules = [self.model.module(weights + 0.02 * torch.randn_like(weights)) for _ in "ab"]
             _check_rows_are_independent(modules[0], self.like, x)
             self._link = _last_operation(_scores(call_module(modules[0], self.like, x)))
+            if self.classes == 1 and self._link != "Sigmoid":
+                self._check_sign_can_vary(x)
             head = Head.find(modules[0], modules[1], self.like, x)
         if head is None:
             return None
@@ -157,11 +156,41 @@ class Classifier:
         if isinstance(x, Tensor) and x.shape == features.shape and torch.equal(x, features):
             return None
         self._head, self.model = head, head.model
-        plan = self._plan(features)
+        plan = self.model.plan(self.like[None], features)
         self._read_chain(plan, features)
         self._values = max(self._values, features[0].numel())
         self.call_rows = max(1, _CALL_VALUES * len(features) // max(plan.values, 1))
         return plan
+
+    @torch.no_grad()
+    def _check_collation(self) -> None:
+        """A collate function can tie a row to its batch too, by padding it to the longest."""
+        with seeded(0, self.like.device):
+            module = self.model.module(self.like + 0.02 * torch.randn_like(self.like))
+            batch = self.rows.take(slice(1024))[0]
+            for row in range(min(len(self.rows), _PROBE_ROWS)):
+                pair = []
+                for x in (self.rows.take(slice(row, row + 1))[0], select_rows(batch, [row])):
+                    with seeded(0, self.like.device):
+                        pair.append(_scores(call_module(module, self.like, x)).float())
+                if (pair[0] - pair[1]).norm() > 1e-3 * pair[0].norm():
+                    raise ValueError(
+                        "the model's output for a row must depend on that row alone, but it "
+                        "changes with the rows that it is collated with: mask the padding, or fix "
+                        "its length"
+                    )
+
+    @torch.no_grad()
+    def _check_sign_can_vary(self, x: Any) -> None:
+        for _ in range(16):
+            module = self.model.module(10 * torch.randn_like(self.like))
+            scores = _scores(call_module(module, self.like, x))
+            if not ((scores >= 0) & (scores <= 1.001)).all():
+                return
+        raise ValueError(
+            "a model with one output must give a logit, or end in a sigmoid, but its output stays "
+            "in [0, 1] whatever its weights"
+        )
 
     def inputs(self, x: Any) -> Any:
         """A batch as `model` takes it; for a chain, contiguous (rows, inputs) for a kernel."""

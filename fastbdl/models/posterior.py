@@ -5,13 +5,15 @@ from contextlib import nullcontext
 from functools import partial
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.checkpoint import checkpoint
 
 from fastbdl.backends.noise import Noise, Stream
 from fastbdl.models import storage
+from fastbdl.models.attributes import attributes, summarise
 from fastbdl.models.classifier import classifying
 from fastbdl.models.copying import copy_module
 from fastbdl.models.data import as_tensor
@@ -158,7 +160,7 @@ class GaussianPosterior(nn.Module):
     def save(self, path: storage.PathLike) -> None:
         """Write atomically to a file that `torch.load(path, weights_only=True)` opens."""
         content = {"mean": self.mean, "log_std": self.log_std, "history": self.history}
-        storage.save(path, "posterior", content | {"model": self.model.record()})
+        storage.save(path, "posterior", content | record_model(self.model))
 
     @classmethod
     def load(
@@ -172,7 +174,32 @@ class GaussianPosterior(nn.Module):
         return self.to(device)
 
 
+def _summaries(module: nn.Module) -> dict[str, Any]:
+    parts = frozenset(map(id, [*module.modules(), *module.parameters(), *module.buffers()]))
+    return {name: summarise(value, parts) for name, value in attributes(module)}
+
+
+def record_model(model: FlatModel) -> dict[str, Any]:
+    """What `restore_module` needs besides the mean. A factory may draw any attribute at random."""
+    module, arrays, lists = model.layout.module, {}, {}
+    for name, value in attributes(module):
+        if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+            arrays[name] = as_tensor(value)
+        elif type(value) is list and all(type(v) in (int, float) for v in tree_leaves(value)):
+            lists[name] = value
+    return {"model": model.record(), "arrays": arrays, "lists": lists, "rest": _summaries(module)}
+
+
 def restore_module(make_model: MakeModel, content: Mapping[str, Any]) -> nn.Module:
     """The mean network of a saved prior or posterior."""
     with seeded(0):
-        return FlatModel.restore(build_models(make_model), content["model"]).module(content["mean"])
+        model = FlatModel.restore(build_models(make_model), content["model"])
+    arrays = {name: tensor.numpy() for name, tensor in content["arrays"].items()}
+    for name, value in (arrays | content["lists"]).items():
+        path, _, key = name.rpartition(".")
+        setattr(model.layout.module.get_submodule(path), key, value)
+    found = _summaries(model.layout.module)
+    for name, summary in content["rest"].items():
+        if found.get(name, summary) != summary:
+            raise ValueError(f"make_model must give the saved model's {name}, but it differs")
+    return model.module(content["mean"])

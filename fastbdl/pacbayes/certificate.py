@@ -79,6 +79,7 @@ class Certificate:
         terms = {
             "empirical error": f"{self.empirical_error:.4f} on n = {self.n:,} rows",
             "Monte Carlo": f"N = {self.mc_samples:,}: {self.estimator}, with seed {self.seed}",
+            "mode": "eval",
             "KL": f"{self.kl:,.2f}",
             "prior": self.prior,
             "prior cost": f"{self.prior_cost:.2f}",

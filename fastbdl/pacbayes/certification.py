@@ -14,7 +14,7 @@ from fastbdl.models.estimators import Estimators
 from fastbdl.models.posterior import GaussianPosterior
 from fastbdl.models.seeds import derive_seed, resolve_seed
 from fastbdl.ops.checks import check_count
-from fastbdl.pacbayes.audit import check_finite, check_matches_prior
+from fastbdl.pacbayes.audit import check_finite, check_matches_prior, check_same_function
 from fastbdl.pacbayes.bounds import binomial_bound, check_probability, complexity, kl_inverse
 from fastbdl.pacbayes.certificate import Certificate, certified_bound
 from fastbdl.pacbayes.priors import Prior, check_prior
@@ -107,6 +107,9 @@ def certify(
     choice = choose_scales(posterior, center)
 
     with prior.held_out(data, derive_seed(seed, "certify"), fresh) as (classifier, rows):
+        twin = prior.module()
+        twin.load_state_dict(model.state_dict())
+        check_same_function(model, twin, mean, rows.take(slice(16))[0])
         n, estimators = len(rows), Estimators(classifier, mean, std)
         if passes is None:
             c = complexity(choice.kl, choice.cost, n, delta)
@@ -137,7 +140,7 @@ def certify(
         prior=prior.origin,
         prior_indices=choice.indices,
         prior_scales=choice.scales,
-        weights=storage.digest(mean, posterior.log_std),
+        weights=storage.digest(mean, posterior.log_std, posterior.model.state),
     )
 
 

@@ -1,6 +1,7 @@
 """Finds a posterior with a small bound."""
 
 import math
+import numbers
 import os
 from typing import Any
 
@@ -137,7 +138,7 @@ def optimize_bound(
         posterior = prior.as_posterior()
     else:
         mean, std = descent.gaussian()
-        posterior = GaussianPosterior(prior.module(), std)
+        posterior = GaussianPosterior(prior.module(), std).eval()
         posterior.mean.detach().copy_(mean)
     posterior.history = descent.history
     return posterior
@@ -155,11 +156,14 @@ def train_certified(
     epochs: int | None = None,
     prior_epochs: int | None = None,
     objective: str | Objective = "kl",
+    independent_of_data: bool = False,
     checkpoint: storage.PathLike | None = None,
     progress: bool = True,
 ) -> tuple[GaussianPosterior, Certificate]:
     """`Prior.learn` on a fraction of the rows (`Prior.at_init` for 0), `optimize_bound`, `certify`.
 
+    The posterior is in eval mode, which is what the certificate covers. `independent_of_data` is
+    that of `Prior.at_init`. The same three calls with the certificate's seed also give the prior.
     A run resumes from `checkpoint`; a learnt prior's own is beside it, with ".prior" added.
 
     >>> x = torch.randn(500, 3)
@@ -171,14 +175,16 @@ def train_certified(
     share = split_deltas(delta, delta_mc, attempts)[0]
     _read_objective(objective)
     epochs = None if epochs is None else check_count("epochs", epochs)
-    is_data_free = isinstance(prior_fraction, int | float) and prior_fraction == 0
+    is_data_free = isinstance(prior_fraction, numbers.Real) and prior_fraction == 0
     if not is_data_free:
         bounds.check_probability("prior_fraction", prior_fraction)
     rows = labelled_rows(data)
     # Made first in any case, so that a damaged file is refused before a prior is learnt.
     run = Run("posterior", seed, checkpoint)
     if is_data_free:
-        prior = Prior.at_init(sized_by(make_model, rows), run.seed)
+        prior = Prior.at_init(
+            sized_by(make_model, rows), run.seed, independent_of_data=independent_of_data
+        )
     else:
         beside = None if checkpoint is None else f"{os.fspath(checkpoint)}.prior"
         run = run if run.is_resumed else Run("prior", seed, beside)
@@ -188,6 +194,7 @@ def train_certified(
             prior_fraction,
             run.seed,
             epochs=prior_epochs,
+            independent_of_data=independent_of_data,
             checkpoint=beside,
             progress=progress,
         )

@@ -8,20 +8,23 @@ import torch
 from torch import Tensor, nn
 
 from fastbdl.models import storage
+from fastbdl.models.attributes import fingerprint, summarise
 from fastbdl.models.classifier import Classifier, classifying
 from fastbdl.models.data import Rows, labelled_rows
 from fastbdl.models.flat import FlatModel
 from fastbdl.models.layout import flatten, has_lazy_tensors, materialize
 from fastbdl.models.particles import MakeModel, build_models
-from fastbdl.models.posterior import GaussianPosterior, restore_module, widened
+from fastbdl.models.posterior import GaussianPosterior, record_model, restore_module, widened
 from fastbdl.models.seeds import derive_seed, resolve_seed, seeded
 from fastbdl.ops.checks import check_count, check_positive
-from fastbdl.pacbayes.audit import check_finite, check_untrained
+from fastbdl.pacbayes.audit import check_finite, check_repeatable, check_untrained
 from fastbdl.pacbayes.bounds import check_probability
 from fastbdl.pacbayes.learning import Learner, default_epochs
 from fastbdl.pacbayes.runs import Batches, Run
 from fastbdl.pacbayes.scales import group_sizes, own_std
 from fastbdl.pacbayes.seen import hash_rows, unseen_rows
+
+_DECLARED = ", its fixed parts declared independent of the data"
 
 
 def sized_by(make_model: MakeModel, rows: Rows) -> MakeModel:
@@ -64,14 +67,23 @@ class Prior:
         return self
 
     @classmethod
-    def at_init(cls, make_model: MakeModel, seed: int | None = None) -> Self:
-        """A data-free prior around a random initialisation. A repeating factory raises."""
+    def at_init(
+        cls, make_model: MakeModel, seed: int | None = None, *, independent_of_data: bool = False
+    ) -> Self:
+        """A data-free prior around a random initialisation.
+
+        A factory that gives the same matrix under two seeds raises, unless you declare such parts
+        (a pretrained backbone, a positional encoding) `independent_of_data`.
+        """
         seed, models = resolve_seed(seed), build_models(make_model)
         with seeded(seed) as reseed:
             # Copied at once: a factory may reinitialise one instance.
             self = cls._make(next(models), f"a random initialisation with seed {seed}")
-            reseed("check")
-            check_untrained(self.module(), widened(next(models)))
+            if independent_of_data is True:
+                self.origin += _DECLARED
+            else:
+                reseed("check")
+                check_untrained(self.module(), widened(next(models)))
         return self
 
     @classmethod
@@ -99,6 +111,7 @@ class Prior:
         batch_size: int | None = None,
         lr: float | None = None,
         augment: Callable[[Any], Any] | None = None,
+        independent_of_data: bool = False,
         checkpoint: storage.PathLike | None = None,
         progress: bool = True,
     ) -> Self:
@@ -116,8 +129,11 @@ class Prior:
         size = check_count("batch_size", 128 if batch_size is None else batch_size)
         epochs = None if epochs is None else check_count("epochs", epochs)
         lr = None if lr is None else check_positive("lr", lr)
+        check_repeatable(rows)
         run = Run("prior", seed, checkpoint)
-        start = cls.at_init(sized_by(make_model, rows), run.seed)
+        start = cls.at_init(
+            sized_by(make_model, rows), run.seed, independent_of_data=independent_of_data
+        )
         generator = torch.Generator().manual_seed(derive_seed(run.seed, "split"))
         rows = rows.subset(torch.randperm(len(rows), generator=generator, device="cpu")[:count])
         with classifying(start._model, start._mean, rows, run.seed) as classifier:
@@ -129,13 +145,14 @@ class Prior:
                 "epochs": epochs,
                 "batch_size": size,
                 "lr": lr,
-                "augment": bool(augment),
+                "augment": summarise(augment, depth=1),
             }
             settings |= {"data": storage.digest(seen), "model": start.digest()}
             run.complete(learner, settings, progress)
             model = classifier.whole_module(learner.module())
         model.train(start._model.training)
-        return cls._make(model, f"learnt on {count} other rows with seed {run.seed}", seen)
+        origin = f"learnt on {count} other rows with seed {run.seed}"
+        return cls._make(model, origin + _DECLARED * (independent_of_data is True), seen)
 
     def __repr__(self) -> str:
         return f"Prior({len(self._mean)} weights, {self.origin})"
@@ -160,22 +177,23 @@ class Prior:
 
     def as_posterior(self) -> GaussianPosterior:
         """The posterior that equals the prior at its own tiny scale: the mean network, at KL 0."""
-        return GaussianPosterior(self.module(), own_std(self._mean))
+        return GaussianPosterior(self.module(), own_std(self._mean)).eval()
 
     def digest(self) -> str:
-        """A hash of the mean, the frozen weights and the buffers."""
-        return storage.digest(self._mean, self._model.state)
+        """A hash of the mean and of the rest of the model."""
+        return storage.digest(self._mean, self._model.state, fingerprint(self.module().eval()))
 
     @contextmanager
     def held_out(self, data: Any, seed: int, fresh: bool) -> Iterator[tuple[Classifier, Rows]]:
         """The prior's model as a classifier, and the rows of `data` that the prior has not seen."""
         with classifying(self._model, self._mean, data, seed) as classifier:
+            check_repeatable(classifier.rows)
             yield classifier, unseen_rows(classifier, self._seen, fresh)
 
     def save(self, path: storage.PathLike) -> None:
         """Write atomically to a file that `torch.load(path, weights_only=True)` opens."""
         content = {"mean": self._mean, "origin": self.origin, "seen": self._seen}
-        storage.save(path, "prior", content | {"model": self._model.record()})
+        storage.save(path, "prior", content | record_model(self._model))
 
     @classmethod
     def load(

@@ -60,7 +60,7 @@ def group_sizes(entries: Sequence[Entry], scheme: str) -> dict[str, int]:
     def name(entry: Entry) -> str:
         if scheme == "shared":
             return "all"
-        return entry.name if scheme == "by tensor" else entry.name.rpartition(".")[0] or "model"
+        return entry.name if scheme == "by tensor" else entry.name.rpartition(".")[0] or "(root)"
 
     groups = groupby((entry for entry in entries if entry.size), name)
     return {key: sum(entry.size for entry in group) for key, group in groups}

@@ -38,6 +38,7 @@ def unseen_rows(classifier: Classifier, seen: Tensor, fresh: bool) -> Rows:
         return rows
     left = Counter(seen.tolist())
     equal_pairs = sum(count * (count - 1) // 2 for count in left.values())
+    singles = [digest for digest, count in left.items() if count == 1]
     kept = []
     for index, digest in enumerate(hash_rows(classifier, rows).tolist()):
         if left[digest]:
@@ -48,9 +49,10 @@ def unseen_rows(classifier: Classifier, seen: Tensor, fresh: bool) -> Rows:
     if fresh:
         # Fresh discrete data repeats the prior's rows by chance, about 2 n / m times for each equal
         # pair among those. Such rows must stay: dropping them would bias the sample.
-        if found > 10 * (equal_pairs + 1) * max(1, len(rows) / m) or (
-            found == m and not equal_pairs
-        ):
+        chance = 10 * (equal_pairs + 1) * max(1, len(rows) / m)
+        # And where most of the prior's rows came once, fresh data does not repeat nearly all those.
+        repeated = sum(not left[digest] for digest in singles)
+        if found > chance or (len(singles) > m / 2 and repeated > 0.9 * len(singles)):
             raise ValueError(
                 f"data was declared fresh, but {found} of its rows are ones that the prior saw"
             )

@@ -256,7 +256,7 @@ def remembering(m, x):
         (Function(lambda m, x: (m.head(x), x), head=mlp()), "one tensor of logits"),
         (Function(lambda m, x: m.head(x.view(-1, 2, 4)), head=nn.Linear(4, 3)), "shape"),
         (Function(lambda m, x: m.head(x.view(-1, 4)), head=nn.Linear(4, 3)), "shape"),
-        (nn.Linear(7, 3), r"cannot take data's rows, \(8,\)"),
+        (nn.Linear(7, 3), r"must be an input of the model"),
         (nn.Linear(8, 2), "labels must be in 0..1"),
     ],
 )
