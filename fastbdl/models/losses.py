@@ -144,6 +144,13 @@ class _Labelled(Loss):
         if bool(ignored.any()):
             self.kernel = None
 
+    def each(self, outputs: Tensor, target: Tensor) -> Tensor:
+        if self.kernel is None:
+            return super().each(outputs, target)
+        # With the classes in the middle, the softmax runs along whole vectors of rows.
+        loss = F.cross_entropy if self.kernel == CROSS_ENTROPY else F.nll_loss
+        return loss(outputs.mT, target.expand(len(outputs), -1), reduction="none").mean(1)
+
 
 def _conversions(output: Any, target: Any) -> list[Callable[[Any], Any]]:
     """The forms of a target that a user's function may mean, the given one first."""

@@ -11,6 +11,7 @@ from fastbdl.models.data import Rows, as_rows, split_batch
 from fastbdl.models.layout import required_inputs
 from fastbdl.models.particles import Particles
 from fastbdl.models.tracing import tensors_in
+from fastbdl.ops.checks import working
 from fastbdl.svgd.likelihoods import NORMALISED, PROBABILITY, SIGMOID
 
 # The values that one particle's forward pass may write for a block of rows, and all their outputs.
@@ -62,6 +63,13 @@ def class_log_probs(outputs: Tensor, link: str | None) -> Tensor:
     return (outputs.log() if link == NORMALISED else outputs).movedim(2, -1).log_softmax(-1)
 
 
+def _std(values: Tensor) -> Tensor:
+    """In two passes: torch's one-pass `std` can take as long as a small network's forward pass."""
+    wide = working(values)
+    squares = (wide - wide.mean(1, keepdim=True)).square_().sum(1)
+    return squares.div_(values.shape[1] - 1).sqrt_().to(values.dtype)
+
+
 def _prob(outputs: Tensor, link: str | None) -> Tensor:
     return class_log_probs(outputs, link).exp()
 
@@ -73,14 +81,14 @@ _REGRESSION: dict[str, Mode] = {
     "median": lambda outputs, _: outputs.median(1).values,
     "min": lambda outputs, _: outputs.amin(1),
     "max": lambda outputs, _: outputs.amax(1),
-    "std": lambda outputs, _: outputs.std(1),
+    "std": lambda outputs, _: _std(outputs),
     "pred": lambda outputs, _: outputs,
 }
 _CLASSIFICATION: dict[str, Mode] = {
     "mean_prob": lambda outputs, link: _prob(outputs, link).mean(1),
     "logits": lambda outputs, _: outputs,
     "prob": _prob,
-    "std": lambda outputs, link: _prob(outputs, link).std(1),
+    "std": lambda outputs, link: _std(_prob(outputs, link)),
     "mode": lambda outputs, link: class_log_probs(outputs, link).argmax(-1).mode(1).values,
 }
 
