@@ -19,7 +19,7 @@ from tests.gpu.launches import meta
 @pytest.fixture(scope="module")
 def found():
     # A meta tensor has no values, so a launcher that waited for one would raise here.
-    return launches.record(launches.every_kind())
+    return [each for chip in (80, 90) for each in launches.record(launches.every_kind(), chip)]
 
 
 def test_every_setting_is_among_those_compiled(found):

@@ -77,6 +77,11 @@ def test_counted_median_from_each_source(gpu, d):
     assert_median(torch.randint(30, (131, d), device=gpu).float())
 
 
+def test_counted_median_in_the_older_chips_tiles(gpu, monkeypatch):
+    monkeypatch.setattr("fastbdl.backends.triton.launching.has_older_products", lambda _: True)
+    assert_median(torch.randint(30, (129, 9), device=gpu).float())
+
+
 @pytest.mark.parametrize("guess", [0.0, 3e38], ids=["too low", "too high"])
 def test_a_bracket_that_misses_costs_only_passes(gpu, monkeypatch, guess):
     launch = median.launch

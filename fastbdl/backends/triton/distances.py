@@ -51,6 +51,8 @@ def _gram_distances(
     TILE: tl.constexpr, DEPTH: tl.constexpr, SYMMETRIC: tl.constexpr, SAME: tl.constexpr,
 ):  # fmt: skip
     """out[s, i, j] = |x[i] - y[j]|^2 over the s-th `span` of columns."""
+    if SYMMETRIC:  # Each argument that goes unread frees registers.
+        y, n, first = x, m, 0
     program, across = tl.program_id(0).to(tl.int64), tl.cdiv(m, TILE)
     row, column = program // across * TILE, program % across * TILE
     if SYMMETRIC and row > column:

@@ -47,7 +47,7 @@ SETTINGS: dict[str, dict[int, Setting]] = {
     "count_window": {
         2: {"WIDTH": 2, "ROWS": 16, "TILE": 128, "DEPTH": 0, "num_warps": 4, "num_stages": 1},
         8: {"WIDTH": 8, "ROWS": 8, "TILE": 128, "DEPTH": 0, "num_warps": 4, "num_stages": 1},
-        9: _WARPS | {"WIDTH": 0, "ROWS": 64, "TILE": 64, "DEPTH": 16, "num_stages": 2},
+        9: {"WIDTH": 0, "ROWS": 64, "TILE": 64, "DEPTH": 16, "num_warps": 4, "num_stages": 2},
     },
     "normals": {
         256: {"DRAWS": 16, "BLOCKS": 16, "num_warps": 4},
@@ -61,6 +61,7 @@ SETTINGS: dict[str, dict[int, Setting]] = {
     # For any size.
     "product_forces": {0: _FORCES | _WARPS | {"COLUMNS": 32, "DRAFT": 0}},
     "draft_forces": {0: _FORCES | _WARPS | {"COLUMNS": 64, "DRAFT": 1}},
+    "older_count_window": {0: {"WIDTH": 0, "ROWS": 32, "TILE": 32, "DEPTH": 16, "num_warps": 4}},
     "drawn_layers": {0: {"ROWS": 64, "UNITS": 32, "DEPTH": 16, "num_warps": 4, "num_stages": 2}},
     "weight_gradients": {0: _WARPS | {"TILE": 64, "DEPTH": 16, "num_stages": 3}},
     "update": {0: {"BLOCK": 1024, "num_warps": 8}},

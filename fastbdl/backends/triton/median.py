@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fastbdl.backends.triton import launching
 from fastbdl.backends.triton.distances import fill_matrix
 from fastbdl.backends.triton.launching import PROGRAMS, SETTINGS, ceil_div, launch, pick
 from fastbdl.backends.triton.tiles import (
@@ -252,6 +253,8 @@ def median_distance(x: Tensor, distances: Tensor | None) -> Tensor:
     launch(_bracket, (1,), sample, states[0], bits, **bracket)
 
     setting = pick("count_window", d if distances is None else 0)
+    if setting["WIDTH"] == 0 and launching.has_older_products(x.device):
+        setting = pick("older_count_window")
     bands = ceil_div(n, setting["ROWS"])
     splits = min(ceil_div(n, 4 * setting["TILE"]), ceil_div(2 * PROGRAMS, bands))
     # The last pass always ends the search, so the window it is given to open is never opened.
