@@ -1,6 +1,6 @@
 """Fast kernels for Stein variational gradient descent and PAC-Bayes certificates."""
 
-from fastbdl import ops, pacbayes
+from fastbdl import distributed, ops, pacbayes
 from fastbdl.backends import use_backend
 from fastbdl.models.particles import Particles
 from fastbdl.models.posterior import GaussianPosterior
@@ -26,6 +26,7 @@ __all__ = [
     "HierarchicalPrior",
     "NonFiniteError",
     "Particles",
+    "distributed",
     "ops",
     "pacbayes",
     "sample_svgd",

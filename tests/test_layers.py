@@ -17,7 +17,7 @@ ROOT = Path(fastbdl.__file__).parent
 LAYERS = [
     {"backends"},
     {"ops"},
-    {"models"},
+    {"models", "distributed"},
     {"svgd", "pacbayes"},
     {"plots", "datasets"},
     {"demos"},
