@@ -12,9 +12,9 @@ from fastbdl.backends import select
 
 R = TypeVar("R", Tensor, tuple[Tensor, Tensor])
 
-_MOST_BYTES = 2**24  # of arguments: past this, copying them in costs more than the launches
-_MOST_GRAPHS = 8
-_PLAIN_CALLS = 3  # they compile the kernels, which cannot be done while capturing
+MOST_BYTES = 2**24  # of arguments: past this, copying them in costs more than the launches
+_MOST_GRAPHS = 12
+_PLAIN_CALLS = 2  # they compile the kernels, which cannot be done while capturing
 
 
 def _capture(call: Callable[[], R], device: torch.device) -> tuple[Callable[[], None], R]:
@@ -29,7 +29,7 @@ def _capture(call: Callable[[], R], device: torch.device) -> tuple[Callable[[], 
     return graph.replay, result
 
 
-def _can_capture(tensor: Tensor) -> bool:
+def can_capture(tensor: Tensor) -> bool:
     return (
         tensor.is_cuda
         and select(tensor) == "triton"
@@ -41,20 +41,25 @@ class _Graph:
     """One function on arguments of one kind, which it copies to addresses of its own."""
 
     def __init__(self, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
-        self._function, self._calls = function, 0
-        self._args = [arg.detach().clone() if isinstance(arg, Tensor) else arg for arg in args]
+        self._function, self._calls, self._device = function, 0, args[0].device
+        self._args = [
+            args[0].new_empty(arg.shape, dtype=arg.dtype) if isinstance(arg, Tensor) else arg
+            for arg in args
+        ]
+
+    def _call(self) -> Any:
+        with _keeping(None):  # Graphs do not nest.
+            return self._function(*self._args)
 
     def __call__(self, args: tuple[Any, ...]) -> Any:
         for own, given in zip(self._args, args, strict=True):
             if isinstance(own, Tensor):
-                own.copy_(given)
+                own.copy_(given, non_blocking=True)
         self._calls += 1
         if self._calls <= _PLAIN_CALLS:
-            return self._function(*self._args)
+            return self._call()
         if self._calls == _PLAIN_CALLS + 1:
-            self._replay, self._result = _capture(
-                lambda: self._function(*self._args), args[0].device
-            )
+            self._replay, self._result = _capture(self._call, self._device)
         self._replay()
         if isinstance(self._result, Tensor):
             return self._result.clone()
@@ -65,28 +70,33 @@ _graphs: ContextVar[dict[Any, _Graph] | None] = ContextVar("fastbdl_graphs", def
 
 
 @contextmanager
-def replaying() -> Iterator[None]:
-    """Let `replayed` keep CUDA graphs, and free them at the end."""
-    token = _graphs.set({})
+def _keeping(graphs: dict[Any, _Graph] | None) -> Iterator[None]:
+    token = _graphs.set(graphs)
     try:
         yield
     finally:
         _graphs.reset(token)
 
 
+def replaying() -> Any:
+    """A context in which `replayed` keeps CUDA graphs. They are freed at its end."""
+    return _keeping({})
+
+
 def replayed(function: Callable[..., R], *args: Any) -> R:
     """function(*args), from a CUDA graph if it is small and has come up before within `replaying`.
 
     The first argument is a tensor, and those that are not tensors are hashable. The function
-    changes none of them, reads nothing else, records no gradient and never waits for the device.
+    changes none of them, records no gradient and never waits for the device. A replay repeats its
+    kernels alone, so any other tensor that it reads or writes must stay where it is.
     """
     graphs = _graphs.get()
-    if graphs is None or not _can_capture(args[0]):
+    if graphs is None or not can_capture(args[0]):
         return function(*args)
     key = function, *[(a.shape, a.dtype, a.device) if isinstance(a, Tensor) else a for a in args]
     if (graph := graphs.get(key)) is None:
         size = sum(arg.nbytes for arg in args if isinstance(arg, Tensor))
-        if size > _MOST_BYTES or len(graphs) >= _MOST_GRAPHS:
+        if size > MOST_BYTES or len(graphs) >= _MOST_GRAPHS:
             return function(*args)
         graph = graphs[key] = _Graph(function, args)
     with torch.no_grad():

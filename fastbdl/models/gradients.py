@@ -37,13 +37,37 @@ class Task(NamedTuple):
         """Losses (n,) and gradients shaped as `flat`, which may have columns past the model's d."""
         _, plan, loss = self
         loss.check(y)
+        if self.has_kernel:
+            return self.on_kernel(flat, inputs[0][0], y)
         y = loss.clean(y)
-        if plan.chain is not None and (result := _on_kernel(flat, plan, loss, inputs[0][0], y)):
-            return result
         with torch.inference_mode(False), torch.enable_grad():
             if plan.chain is None:
                 return self._unfused(flat.detach(), inputs, y)
             return _fused(flat.detach(), plan, loss, inputs, y)
+
+    @property
+    def has_kernel(self) -> bool:
+        """Whether one primitive gives the loss and its gradient, for the last target checked."""
+        chain, kernel = self.plan.chain, self.loss.kernel
+        if chain is None or kernel in (None, losses.SQUARED_ERROR):
+            return chain is not None and kernel is not None
+        is_cross_entropy = kernel == losses.CROSS_ENTROPY or chain.log_softmax
+        return is_cross_entropy and self.plan.output.shape[1:] == (chain.outputs,)
+
+    def on_kernel(self, flat: Tensor, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        """As a call, with the target unchecked. On a GPU, a label that is no class gives NaN."""
+        chain, y = self.plan.chain, self.loss.clean(y)
+        assert chain is not None
+        weights, rows = fused.operands(flat, x, chain)
+        if self.loss.kernel == losses.SQUARED_ERROR:
+            shape = (rows.shape[0], chain.outputs)
+            target = working(y if y.shape == shape else y.reshape(shape)).contiguous()
+            values, grad = replayed(mlp.mlp_squared_error, weights, rows, chain, target)
+        else:
+            values, grad = replayed(mlp.mlp_cross_entropy, weights, rows, chain, y.contiguous())
+        if grad.dtype != flat.dtype:
+            return values.to(flat.dtype), grad.to(flat.dtype)
+        return values, grad
 
     def _unfused(self, flat: Tensor, inputs: Inputs, y: Any) -> tuple[Tensor, Tensor]:
         model, layout, plan, loss = self.model, self.model.layout, self.plan, self.loss
@@ -113,28 +137,6 @@ def _identity(loss_fn: LossFn) -> Any:
         return id(loss_fn)
     held = [*(value for _, value in closure_values(loss_fn)), *(loss_fn.__defaults__ or ())]
     return loss_fn.__code__, *(type(v) if isinstance(v, float | Tensor) else id(v) for v in held)
-
-
-def _on_kernel(
-    flat: Tensor, plan: Plan, loss: Loss, x: Tensor, y: Tensor
-) -> tuple[Tensor, Tensor] | None:
-    """The result from one kernel, if there is one for this loss."""
-    chain, kernel = plan.chain, loss.kernel
-    assert chain is not None
-    if kernel is None or (kernel == losses.NEGATIVE_LOG and not chain.log_softmax):
-        return None
-    weights, rows = fused.operands(flat, x, chain)
-    shape = (rows.shape[0], chain.outputs)
-    if kernel == losses.SQUARED_ERROR:
-        target = working(y if y.shape == shape else y.reshape(shape)).contiguous()
-        values, grad = replayed(mlp.mlp_squared_error, weights, rows, chain, target)
-    elif plan.output.shape == shape:
-        values, grad = replayed(mlp.mlp_cross_entropy, weights, rows, chain, y.contiguous())
-    else:
-        return None
-    if grad.dtype != flat.dtype:
-        return values.to(flat.dtype), grad.to(flat.dtype)
-    return values, grad
 
 
 def _fused(flat: Tensor, plan: Plan, loss: Loss, inputs: Inputs, y: Any) -> tuple[Tensor, Tensor]:

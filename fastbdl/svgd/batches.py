@@ -73,12 +73,11 @@ class Batches:
                 everything = torch.arange(len(data.dataset), device="cpu")
                 rows = indexed_rows(data.dataset, everything, data.collate_fn)
                 self._source = rows if rows.dataset is None else None
-        columns = None if self._source is None else self._source.tensors
-        self._is_small = (
-            columns is not None
-            and all(isinstance(column, Tensor) for column in columns)
-            and sum(column.nbytes for column in columns) <= _GATHERED_BYTES
-        )
+        columns: Any = None if self._source is None else self._source.tensors
+        is_flat = columns is not None and all(isinstance(column, Tensor) for column in columns)
+        self._is_small = is_flat and sum(column.nbytes for column in columns) <= _GATHERED_BYTES
+        # The bytes of one row, if the data is a tensor of inputs and a tensor of targets.
+        self.row_bytes = sum(c[:1].nbytes for c in columns) if is_flat and len(columns) == 2 else 0
         if not self._count:
             raise ValueError(
                 "dataloader must give a batch in each epoch, got none: "
@@ -111,6 +110,19 @@ class Batches:
         if rows.indices is not None and rows.tensors is not None:  # To a GPU once, not by batch.
             rows = replace(rows, indices=rows.indices.to(tensors_in(rows.tensors)[0].device))
         return (rows.take(slice(*ends)) for ends in pairwise(accumulate(sizes, initial=0)))
+
+    def stretches(self, most: int, most_bytes: int) -> Iterator[tuple[Any, Any, tuple[int, ...]]]:
+        """The same epoch as (x, y, sizes), with up to `most` batches of these sizes joined."""
+        assert self._source is not None
+        if self._loader is None and self._count == 1:
+            yield *self._source.take(), (len(self.rows),)
+            return
+        order, sizes = self._epoch()
+        order = order.to(self._source.tensors[0].device, non_blocking=True)
+        count = min(most, max(1, most_bytes // (max(sizes) * self.row_bytes)))
+        groups = [tuple(sizes[i : i + count]) for i in range(0, len(sizes), count)]
+        for index, group in zip(order.split_with_sizes([*map(sum, groups)]), groups, strict=True):
+            yield *self._source.take(index), group
 
     def _epoch(self) -> tuple[Tensor, list[int]]:
         """The indices of an epoch's rows, and the size of each batch."""

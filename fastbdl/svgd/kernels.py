@@ -2,6 +2,8 @@
 
 import math
 import warnings
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -70,27 +72,33 @@ class Kernel:
         self._last = lengthscale, None
         return direction
 
-    def summary(self, x: Tensor) -> tuple[float, float]:
+    def statistics(self, x: Tensor) -> tuple[Tensor, Tensor] | None:
         """The lengthscale and the mean of K off its diagonal in the last `direction`, given its x.
 
-        NaN where there is none. Warns, once, if all the other particles together weigh less than
-        float32's rounding error.
+        Both are 0-d, so that nothing waits for the device.
         """
         n = x.shape[0]
         if self.name is None or self._last is None or n == 1:
-            return math.nan, math.nan
+            return None
         (lengthscale, distances), step = self._last, math.ceil(n / _SUMMARY_PARTICLES)
         if distances is None:
             distances = pairwise.pair_matrix(x[::step].contiguous(), None, None)
         elif step > 1:
             distances = distances[::step, ::step]
-        scale, count = lengthscale.item(), distances.shape[0]
+        scale, count = lengthscale.item() if lengthscale.is_cpu else lengthscale, distances.shape[0]
         if self.name == "rbf":  # A third of the operations that also finding the slope takes.
             values = distances.mul(-0.5 / scale**2).exp_()
         else:
             values = kernel_and_slope(distances, lengthscale, self.name)[0]
-        mean = values.fill_diagonal_(0).sum().item() / (count * (count - 1))
-        if mean * (n - 1) < 1e-7 and not self._has_warned:
+        return lengthscale, values.fill_diagonal_(0).sum().div_(count * (count - 1))
+
+    def summary(self, x: Tensor, statistics: Sequence[Any] | None = None) -> tuple[float, float]:
+        """The `statistics` as numbers, NaN where there are none.
+
+        Warns, once, if all the other particles together weigh less than float32's rounding error.
+        """
+        scale, mean = map(float, statistics or self.statistics(x) or (math.nan, math.nan))
+        if mean * (x.shape[0] - 1) < 1e-7 and not self._has_warned:
             self._has_warned = True
             warnings.warn(
                 f"with lengthscale {scale:.3g} the kernel matrix is numerically the identity, so "

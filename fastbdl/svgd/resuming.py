@@ -83,6 +83,13 @@ class Resumer:
             self._before_decay = tree_map_only(Tensor, lambda t: t.to("cpu", copy=True), state())
         self._pending = state() if self._file.due() else None
 
+    def unseen_steps(self) -> float:
+        """How many steps may pass from now without a call of `prepare`."""
+        if self._file is None:
+            return math.inf
+        ahead = self._stepper.decay_start - self._stepper.step
+        return 0 if self._file.due() else math.inf if ahead < 0 else ahead
+
     def commit(self) -> None:
         """Call before the update, once a finite loss has shown the prepared state to be good."""
         if self._pending is not None:

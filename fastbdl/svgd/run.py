@@ -11,6 +11,7 @@ from fastbdl.models.particles import Particles
 from fastbdl.svgd.batches import Batches
 from fastbdl.svgd.faults import check_finite
 from fastbdl.svgd.resuming import Resumer
+from fastbdl.svgd.sprint import Sprint, suits
 from fastbdl.svgd.stepper import Stepper
 from fastbdl.svgd.target import Target
 
@@ -41,6 +42,8 @@ class Run:
         # The model's buffers as they were before the last step's forward pass.
         self._has_buffers = bool(particles.model.changing_state())
         self.previous_buffers = self._buffers()
+        self._sprint = Sprint(batches, target, stepper, reseed) if suits(batches, stepper) else None
+        self._has_seen_an_epoch = False
         self._begin_epoch()
 
     @property
@@ -101,27 +104,45 @@ class Run:
         self._total_loss += total
         self._batch += 1
 
-    def train_epoch(self, after_step: Callable[[], Any] = lambda: None) -> None:
+    def _train_epoch(self, after_steps: Callable[[int], Any]) -> None:
         for inputs, y in self._remaining_batches():
             self._step(inputs, y)
-            after_step()
+            after_steps(1)
         if not self._batch:
             raise ValueError(
                 f"dataloader must give a batch in each epoch, got none in {self.epoch}"
             )
-        loss = self._total_loss / self._batch / self.stepper.x.shape[0]
-        lengthscale, kernel = self.stepper.kernel.summary(self.stepper.previous)
+        self._end_epoch(self._total_loss, self._batch)
+
+    def _end_epoch(self, total_loss: float, batches: int, statistics: Any = None) -> None:
+        loss = total_loss / batches / self.stepper.x.shape[0]
+        lengthscale, kernel = self.stepper.kernel.summary(self.stepper.previous, statistics)
         for values, value in zip(self.history.values(), (loss, lengthscale, kernel), strict=True):
             values.append(value)
         self.stepper.end_period(lambda: loss)
         self._begin_epoch()
+
+    def train_some(self, epochs: int, after_steps: Callable[[int], Any] = lambda _: None) -> None:
+        """At least one epoch and at most `epochs`: in a sprint, or else one step by step."""
+        if self._sprint is not None and self._has_seen_an_epoch:
+            epochs = int(min(epochs, self._resumer.unseen_steps() / len(self.batches)))
+            results = self._sprint.run(self.epoch, epochs) if epochs else []
+            for total_loss, batches, statistics in results or ():
+                self._end_epoch(total_loss, batches, statistics)
+                after_steps(batches)
+            if results:
+                return
+            if results is None:
+                self._sprint = None
+        self._has_seen_an_epoch |= self._batch == 0
+        self._train_epoch(after_steps)
 
     def train(self, epochs: int, progress: bool) -> None:
         label = f"SVGD, {len(self.particles)} particles"
         total, done = epochs * len(self.batches), self.stepper.step
         with tqdm(desc=label, total=total, initial=done, unit="step", disable=not progress) as bar:
             while self.epoch < epochs:
-                self.train_epoch(bar.update)
+                self.train_some(epochs - self.epoch, bar.update)
                 if progress:
                     loss, route = self.history["loss"][-1], self.particles.route.name
                     bar.set_postfix_str(f"epoch {self.epoch}, loss {loss:.4g}, {route}", False)

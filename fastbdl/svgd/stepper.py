@@ -93,27 +93,42 @@ class Stepper:
                 raise TypeError(f"schedule must return a torch scheduler, got {scheduler!r:.60}")
             self.settings["schedule"] = summarise(scheduler, frozenset([id(self._optimizer)]))
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether a step is `adam_step` and nothing else."""
+        return self._optimizer is None
+
+    def _lr_at(self, step: int) -> float:
+        if self.decay_start >= min(step, self.steps):
+            return self._lr
+        fallen = (step - self.decay_start) / (self.steps - self.decay_start)
+        return self._lr * ((1 + math.cos(math.pi * min(1.0, fallen))) / 2)
+
+    def factors(self, step: int) -> tuple[float, float]:
+        """Adam's rate and correction in a step."""
+        first, second = 1 - BETAS[0] ** (step + 1), 1 - BETAS[1] ** (step + 1)
+        return self._lr_at(step) / first, second**-0.5
+
+    def adam_step(self, score: Tensor, rate: Any, correction: Any) -> None:
+        """The kernels of a step, uncounted. On a GPU its `factors` may be 0-d tensors."""
+        direction, (mean, square) = self.kernel.direction(self.x, score), self._moments
+        updates.adam_ascent(
+            self.x, direction, mean, square, *BETAS, rate, correction, self.previous
+        )
+        self.x, self.previous = self.previous, self.x
+
     def advance(self, score: Tensor) -> None:
         """One step, given the gradient of log p at each particle. `score` may be overwritten."""
-        direction = self.kernel.direction(self.x, score)
-        lr = self._lr
-        if self.decay_start < min(self.step, self.steps):
-            fallen = (self.step - self.decay_start) / (self.steps - self.decay_start)
-            lr *= (1 + math.cos(math.pi * min(1.0, fallen))) / 2
-        self.step += 1
         if self._optimizer is None:
-            first, second = (1 - beta**self.step for beta in BETAS)
-            mean, square = self._moments
-            updates.adam_ascent(
-                self.x, direction, mean, square, *BETAS, lr / first, second**-0.5, self.previous
-            )
-            self.x, self.previous = self.previous, self.x
-            return
-        if self._scheduler is None:
-            self._optimizer.param_groups[0]["lr"] = lr
-        self.previous.copy_(self.x)
-        self.x.grad = direction.neg_()
-        self._optimizer.step()
+            self.adam_step(score, *self.factors(self.step))
+        else:
+            direction = self.kernel.direction(self.x, score)
+            if self._scheduler is None:
+                self._optimizer.param_groups[0]["lr"] = self._lr_at(self.step)
+            self.previous.copy_(self.x)
+            self.x.grad = direction.neg_()
+            self._optimizer.step()
+        self.step += 1
 
     def end_period(self, loss: Callable[[], float]) -> None:
         """Step a torch scheduler."""
@@ -135,7 +150,8 @@ class Stepper:
         self.previous.copy_(self.x.copy_(state["x"]))
         self.step = state["step"]
         if self._optimizer is None:
-            self._moments = tuple(moment.to(self.x) for moment in state["optimizer"])
+            for moment, saved in zip(self._moments, state["optimizer"], strict=True):
+                moment.copy_(saved)
         else:
             self._optimizer.load_state_dict(state["optimizer"])
         if self._scheduler is not None:

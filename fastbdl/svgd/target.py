@@ -114,11 +114,22 @@ class Target:
         Step 0 also sets the noise precisions in `x`, so that y may have any scale.
         """
         loss, score = self._gradients(x, inputs, y, step, reseed)
-        outputs = 1
-        if self._noise is not None:
-            outputs = y.numel() // y.shape[0]
-            if step == 0:
-                x[:, self.size] = -loss.clamp_min(1e-12).log().nan_to_num(0.0, 0.0, 0.0)
+        if self._noise is not None and step == 0:
+            x[:, self.size] = -loss.clamp_min(1e-12).log().nan_to_num(0.0, 0.0, 0.0)
+        return self._add_priors(x, loss, score, y)
+
+    def kernel_task(self, inputs: Tensor, y: Tensor, rows: int) -> Task | None:
+        """The task for batches of this many such rows, if kernels alone have served one before."""
+        key = ((rows, *inputs.shape[1:]), inputs.dtype, (rows, *y.shape[1:]), y.dtype)
+        task = self._fused_tasks.get(key)
+        return task if task and task.has_kernel else None
+
+    def unchecked(self, task: Task, x: Tensor, inputs: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        """As a call after step 0, for a `kernel_task`. It never waits for the device."""
+        return self._add_priors(x, *task.on_kernel(x, inputs, y), y)
+
+    def _add_priors(self, x: Tensor, loss: Tensor, score: Tensor, y: Any) -> tuple[Tensor, Tensor]:
+        outputs = 1 if self._noise is None else y.numel() // y.shape[0]
         updates.posterior_score(
             x, score, loss, self._weight, outputs, self._precision, self._noise, self._hierarchy
         )

@@ -27,8 +27,8 @@ def assert_same_bits(actual, expected):
 
 
 @contextmanager
-def never_waiting():
-    torch.cuda.set_sync_debug_mode("error")
+def sync_debug_mode(mode):
+    torch.cuda.set_sync_debug_mode(mode)
     try:
         yield
     finally:
@@ -40,7 +40,7 @@ def test_ops_repeat_their_bits_and_never_wait(gpu, n, d):
     x, score = clouds.twins(n, d).to(gpu), clouds.gaussian(n, d).to(gpu)
     expected = everything(x, score)
     for _ in range(10):
-        with never_waiting():
+        with sync_debug_mode("error"):
             results = everything(x, score)
         assert_same_bits(results, expected)
     result, rows = ops.svgd_direction(x, score, lengthscale=0.7), [0, n // 2, n - 1]
@@ -84,7 +84,7 @@ def test_gradients_repeat_their_bits_and_never_wait(gpu, widths):
     target = torch.randn(1500, widths[-1], device=gpu)
     expected = mlp.mlp_squared_error(weights, x, chain, target)
     for _ in range(20):
-        with never_waiting():
+        with sync_debug_mode("error"):
             result = mlp.mlp_squared_error(weights, x, chain, target)
         assert_same_bits(result, expected)
 

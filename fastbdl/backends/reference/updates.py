@@ -58,7 +58,8 @@ def adam_ascent(
     """Adam's step along `direction`, with eps = 1e-8, from x to `out`.
 
     Updates the moments `mean` and `square`. At step t >= 1 the caller gives
-    rate = lr / (1 - beta1^t) and correction = (1 - beta2^t)^(-1/2).
+    rate = lr / (1 - beta1^t) and correction = (1 - beta2^t)^(-1/2). On a GPU both may be 0-d
+    tensors, which a CUDA graph can change between its replays.
     """
     mean.lerp_(direction, 1 - beta1)
     square.mul_(beta2).addcmul_(direction, direction, value=1 - beta2)

@@ -11,12 +11,14 @@ from fastbdl.backends.triton.launching import ceil_div, launch, pick
 __all__ = ["adam_ascent", "posterior_score"]
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["rate", "correction"])
 def _adam_ascent(
     x, direction, mean, square, out, size, first_rate, second_rate, rate, correction,
-    BLOCK: tl.constexpr,
+    STORED: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """out = x + rate mean / (sqrt(square) correction + 1e-8), after updating both moments."""
+    if STORED:
+        rate, correction = tl.load(rate), tl.load(correction)
     i = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     inside = i < size
     slope = tl.load(direction + i, inside, 0.0)
@@ -36,11 +38,14 @@ def adam_ascent(
     square: Tensor,
     beta1: float,
     beta2: float,
-    rate: float,
-    correction: float,
+    rate: float | Tensor,
+    correction: float | Tensor,
     out: Tensor,
 ) -> None:
-    setting, size = pick("update"), x.numel()
-    factors = map(float, (1 - beta1, 1 - beta2, rate, correction))
-    grid = (ceil_div(size, setting["BLOCK"]),)
-    launch(_adam_ascent, grid, x, direction, mean, square, out, size, *factors, **setting)
+    setting, size, stored = pick("update"), x.numel(), isinstance(rate, Tensor)
+    factors = (rate, correction) if stored else (float(rate), float(correction))
+    launch(
+        _adam_ascent, (ceil_div(size, setting["BLOCK"]),),
+        x, direction, mean, square, out, size, 1.0 - beta1, 1.0 - beta2, *factors,
+        STORED=stored, **setting,
+    )  # fmt: skip
