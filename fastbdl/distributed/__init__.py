@@ -2,5 +2,6 @@
 
 from fastbdl.distributed.errors import RankError
 from fastbdl.distributed.ranks import Ranks
+from fastbdl.distributed.stein import svgd_direction
 
-__all__ = ["RankError", "Ranks"]
+__all__ = ["RankError", "Ranks", "svgd_direction"]

@@ -8,6 +8,7 @@ fail between it and the transfer.
 Only `all_to_all_single` and `all_reduce` are used, which gloo and NCCL both have.
 """
 
+import hashlib
 import math
 import pickle
 from collections.abc import Callable, Iterator, Sequence
@@ -109,7 +110,12 @@ class Ranks:
 
     def agree(self, **settings: Any) -> None:
         """Raise ValueError on every rank unless these plain values are equal on all."""
-        first, *others = self.gather_objects(settings)
+        if self.group is None:
+            return
+        hashed = hashlib.blake2b(pickle.dumps(settings), digest_size=6).digest()
+        if len({each for (each,) in self.gather_numbers(int.from_bytes(hashed))}) == 1:
+            return
+        first, *others = self.gather_objects(settings)  # Equal values may pickle differently.
         for rank, theirs in enumerate(others, 1):
             for name in first | theirs:
                 values = first.get(name), theirs.get(name)
