@@ -47,7 +47,10 @@ def _check_range(name: str, value: float, dtype: torch.dtype) -> None:
 
 
 def as_lengthscale(lengthscale: Any, x: Tensor) -> Tensor | None:
-    """A user's lengthscale as a 0-d tensor like the working x, or None for the median rule."""
+    """A user's lengthscale as a 0-d tensor of the working x's type, or None for the median rule.
+
+    A number stays on the host, as torch's own scalars do, where it is checked without a launch.
+    """
     if isinstance(lengthscale, str):
         if lengthscale != "median":
             raise ValueError(f'lengthscale must be "median" or a number, got {lengthscale!r}')
@@ -57,7 +60,7 @@ def as_lengthscale(lengthscale: Any, x: Tensor) -> Tensor | None:
         _check_range("lengthscale", value, x.dtype)
         if torch.compiler.is_compiling():  # scalar_tensor would recompile for every value.
             return x.new_ones(()) * value
-        return torch.scalar_tensor(value, dtype=x.dtype, device=x.device)
+        return torch.scalar_tensor(value, dtype=x.dtype, device="cpu")
     if lengthscale.numel() != 1:
         raise ValueError(f"lengthscale must hold one number, got shape {tuple(lengthscale.shape)}")
     if lengthscale.is_complex() or lengthscale.dtype == torch.bool:

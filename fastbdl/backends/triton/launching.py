@@ -5,10 +5,11 @@ sm_90 a product keeps both its operands in registers, so some settings name "old
 tile among more threads there.
 """
 
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
+from torch import Tensor
 
 Setting = dict[str, int]
 
@@ -98,12 +99,58 @@ def has_older_products(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) < (9, 0)
 
 
-def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
-    """Run a kernel on its first argument's device, in that device's current stream."""
+def _kind(arg: Any) -> Any:
+    """All that Triton may specialise a kernel on, in an argument that is not an int."""
+    return (arg.dtype, arg.data_ptr() % 16) if isinstance(arg, Tensor) else type(arg)
+
+
+def _compile_and_run(
+    kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], constants: dict[str, Any]
+) -> Any:
     warps = constants.pop("older_warps", None)
     if warps and has_older_products(args[0].device):
         constants["num_warps"] = warps
     # Left to itself, the assembler spills a few registers to fit one more program.
-    constants["maxnreg"] = min(255, 2048 // constants["num_warps"])
+    constants.setdefault("maxnreg", min(255, 2048 // constants["num_warps"]))
     with torch.cuda.device_of(args[0]):
-        kernel[grid](*args, **constants)
+        return kernel[grid](*args, **constants)
+
+
+_ready: dict[Any, tuple[Any, list[Any]]] = {}
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
+    """Run a kernel on its first argument's device, in that device's current stream.
+
+    Triton takes longer to look a kernel up than a small one takes to run, so this remembers them.
+    """
+    index = args[0].get_device()
+    if index < 0 or index != torch._C._cuda_getDevice():
+        _compile_and_run(kernel, grid, args, constants)
+        return
+    kinds = [
+        (a == 1, a & 15 == 0, -(2**31) <= a < 2**31) if type(a) is int else _kind(a) for a in args
+    ]
+    key = (kernel.fn, index, *kinds, *constants.items())
+    if (found := _ready.get(key)) is None:
+        compiled = _compile_and_run(kernel, grid, args, constants)
+        _ready[key] = compiled, [constants[name] for name in kernel.arg_names[len(args) :]]
+        return
+    compiled, rest = found
+    # An address spares Triton a query of the driver.
+    values = [a.data_ptr() if isinstance(a, Tensor) else a for a in args]
+    compiled[(*grid, 1, 1)](*values, *rest, stream=torch._C._cuda_getCurrentRawStream(index))
+
+
+@lru_cache(64)
+def _constant(value: float, device: torch.device, _stream: int) -> Tensor:
+    return torch.full((), value, dtype=torch.float32, device=device)
+
+
+def beside(scalar: Tensor | None, x: Tensor) -> Tensor | None:
+    """A 0-d tensor on x's device. One from the host is written there once for each stream."""
+    if scalar is None or scalar.device == x.device:
+        return scalar
+    if not x.is_cuda or torch.cuda.is_current_stream_capturing():
+        return x.new_full((), scalar.item())
+    return _constant(scalar.item(), x.device, torch._C._cuda_getCurrentRawStream(x.get_device()))

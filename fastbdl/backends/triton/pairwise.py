@@ -12,6 +12,7 @@ from fastbdl.backends.triton.launching import (
     SETTINGS,
     WORKSPACE,
     Setting,
+    beside,
     ceil_div,
     launch,
     pick,
@@ -98,6 +99,7 @@ def _panels(
     """Ranges of rows against all the particles. Each overwrites the distances of the last."""
     n, d = x.shape
     height = max(1, WORKSPACE // (n * _PANEL_STEP)) * _PANEL_STEP
+    lengthscale = beside(lengthscale, x)
     if d <= DIRECT_COLUMNS:
         yield 0, _Pairs(x, x, score, lengthscale, None)
     elif distances is not None or n <= height:
@@ -112,13 +114,14 @@ def _panels(
 
 
 def pair_matrix(x: Tensor, y: Tensor | None, lengthscale: Tensor | None) -> Tensor:
-    return fill_matrix(x, y, lengthscale, x.new_empty(len(x), len(x if y is None else y)))
+    out = x.new_empty(len(x), len(x if y is None else y))
+    return fill_matrix(x, y, beside(lengthscale, x), out)
 
 
 def pair_gradient(
     x: Tensor, y: Tensor | None, lengthscale: Tensor | None, matrix: Tensor, grad: Tensor
 ) -> Tensor:
-    pairs = _Pairs(x, x if y is None else y, None, lengthscale, matrix, grad)
+    pairs = _Pairs(x, x if y is None else y, None, beside(lengthscale, x), matrix, grad)
     law = "distances" if lengthscale is None else "kernel"
     return _forces(pairs, law, 0 if y is None else None, torch.empty_like(x))
 
