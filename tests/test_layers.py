@@ -17,7 +17,8 @@ ROOT = Path(fastbdl.__file__).parent
 LAYERS = [
     {"backends"},
     {"ops"},
-    {"models", "distributed"},
+    {"distributed"},
+    {"models"},
     {"svgd", "pacbayes"},
     {"plots", "datasets"},
     {"demos"},

@@ -1,6 +1,6 @@
 """Reads a model as a classifier of independent rows: its inputs, its logits and its labels."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -11,7 +11,8 @@ from torch.utils._pytree import tree_map, tree_map_only
 from torch.utils.data import default_collate
 
 from fastbdl.backends.chain import Activation, Chain
-from fastbdl.models.data import Rows, as_rows, class_labels, move
+from fastbdl.models.copying import copy_module
+from fastbdl.models.data import Rows, as_rows, class_labels
 from fastbdl.models.flat import FlatModel
 from fastbdl.models.head import Head, call_module
 from fastbdl.models.routes import Plan
@@ -39,6 +40,11 @@ def join_rows(parts: list[Any]) -> Any:
 
 def count_rows(x: Any) -> int:
     return len(tensors_in(x)[0])
+
+
+def two_or_more(x: Any) -> Any:
+    """A batch with a lone row given twice: a model's squeeze() would drop the rows' dimension."""
+    return select_rows(x, [0, 0]) if count_rows(x) == 1 else x
 
 
 def _scores(output: Any) -> Tensor:
@@ -70,6 +76,16 @@ def _count_classes(scores: Tensor, rows: int) -> int:
     return scores.numel() // rows
 
 
+def least_rows(module: nn.Module, like: Tensor, x: Any) -> int:
+    """How many copies of a row the module needs, to score it alone."""
+    try:
+        with seeded(0, like.device), torch.no_grad():
+            call_module(copy_module(module), like, select_rows(x, [0]))
+    except (RuntimeError, IndexError, ValueError):
+        return 2
+    return 1
+
+
 def _check_rows_are_independent(module: nn.Module, like: Tensor, x: Any) -> None:
     """Each row's output must survive a change in the rows around it, and in those before it."""
     rows = count_rows(x)
@@ -87,7 +103,7 @@ def _check_rows_are_independent(module: nn.Module, like: Tensor, x: Any) -> None
     if like.is_cuda or like.element_size() < 4:
         tolerance *= 100  # TF32 and half precision round differently for each batch size.
     # A model that draws its own noise can be compared only between batches of one shape.
-    sizes = [rows, 1] if same(run(x, seed=1), whole) else [rows]
+    sizes = [rows, least_rows(module, like, x)] if same(run(x, seed=1), whole) else [rows]
     for row in {0, rows // 2, rows - 1}:
         for size in sizes:
             if not same(run(select_rows(x, [row] * size))[row % size], whole[row]):
@@ -102,19 +118,19 @@ class Classifier:
     """A model in eval mode, as a function from prepared rows to (rows, classes) logits.
 
     `model` is the trainable head where the first layers are fixed, else the whole model. `chain` is
-    set if `model` is a chain that takes one vector a row. Make one with `classifying`.
+    set if `model` is a chain that takes one vector a row. `reseed` moves the global generators
+    to the stream that its labels name. Make one with `classifying`.
     """
 
-    def __init__(self, model: FlatModel, weights: Tensor, rows: Rows) -> None:
-        self.model, self.like, self.rows = model, weights, rows
+    def __init__(
+        self, model: FlatModel, weights: Tensor, rows: Rows, reseed: Callable[..., None]
+    ) -> None:
+        self.model, self.like, self.rows, self.reseed = model, weights, rows, reseed
         self.chain: Chain | None = None
         self._head: Head | None = None
-        self._link = ""
-        x, y = rows.take(slice(_PROBE_ROWS))
-        if y is None:
-            raise TypeError("data must hold (input, label) pairs, got inputs alone")
-        x = move(x, weights)
-        plan, count = model.plan(weights[None], x), min(len(rows), _PROBE_ROWS)
+        self._whole, self._link = model, ""
+        x = self.probe(rows)
+        plan, count = model.plan(weights[None], x), max(2, min(len(rows), _PROBE_ROWS))
         self.classes = _count_classes(_scores(plan.output), count)
         self._values = sum(tensor.numel() for tensor in tensors_in(x)) // count
         self._whole_rows = self.call_rows = max(1, _CALL_VALUES * count // max(plan.values, 1))
@@ -123,11 +139,27 @@ class Classifier:
         if not self._read_chain(plan, x):
             plan = self._examine(x) or plan
         self.route = plan.route
+        # About the multiply-adds of one row on one network, and the rows to prepare at a time.
+        self.row_work = len(weights) + (0 if self.chain else 64 * plan.values // count)
+        self._batch_rows = self.piece_rows = max(1, _BATCH_VALUES // max(self._values, 1))
+        if self._head is not None:
+            self.piece_rows = min(self._batch_rows, 16 * self._whole_rows)
         self.gives_plain_logits = (
             self.classes > 1
             and getattr(plan.output, "shape", None) == (count, self.classes)
             and self._link != "Softmax"
         )
+
+    def cast(self, x: Any) -> Any:
+        """A batch on the device and in the types that the whole model takes."""
+        return self._whole.cast(self.like, x)
+
+    def probe(self, rows: Rows) -> Any:
+        """The first few inputs, for the whole model."""
+        x, y = rows.take(slice(_PROBE_ROWS))
+        if y is None:
+            raise TypeError("data must hold (input, label) pairs, got inputs alone")
+        return two_or_more(self.cast(x))
 
     def _read_chain(self, plan: Plan, x: Any) -> bool:
         if plan.chain is None or tensors_in(x)[0][0].numel() != plan.chain.inputs:
@@ -172,7 +204,8 @@ class Classifier:
                 pair = []
                 for x in (self.rows.take(slice(row, row + 1))[0], select_rows(batch, [row])):
                     with seeded(0, self.like.device):
-                        pair.append(_scores(call_module(module, self.like, x)).float())
+                        output = call_module(module, self.like, two_or_more(self.cast(x)))
+                    pair.append(_scores(output).float())
                 if (pair[0] - pair[1]).norm() > 1e-3 * pair[0].norm():
                     raise ValueError(
                         "the model's output for a row must depend on that row alone, but it "
@@ -194,10 +227,10 @@ class Classifier:
 
     def inputs(self, x: Any) -> Any:
         """A batch as `model` takes it; for a chain, contiguous (rows, inputs) for a kernel."""
-        x, step = move(x, self.like), self._whole_rows
+        x, step = self.cast(x), self._whole_rows
         if self._head is not None:
             parts = (select_rows(x, slice(i, i + step)) for i in range(0, count_rows(x), step))
-            x = torch.cat([self._head.features(part) for part in parts])
+            x = torch.cat([self._head.features(two_or_more(p))[: count_rows(p)] for p in parts])
         if self.chain is None:
             return x
         return working(tensors_in(x)[0]).reshape(-1, self.chain.inputs).contiguous()
@@ -217,7 +250,7 @@ class Classifier:
 
     def batches(self, rows: Rows) -> Iterator[tuple[Any, Tensor]]:
         """These rows' inputs and labels, in large pieces whose size no loader has a say in."""
-        for x, y in rows.batches(max(1, _BATCH_VALUES // max(self._values, 1))):
+        for x, y in rows.batches(self._batch_rows):
             yield self.inputs(x), self.labels(y)
 
     def logits(self, output: Any, *lead: int) -> Tensor:
@@ -234,6 +267,6 @@ def classifying(model: FlatModel, weights: Tensor, data: Any, seed: int) -> Iter
     with (
         model.evaluating(),
         torch.autocast(weights.device.type, enabled=False),
-        seeded(seed, weights.device),
+        seeded(seed, weights.device) as reseed,
     ):
-        yield Classifier(model, weights.detach(), as_rows(data))
+        yield Classifier(model, weights.detach(), as_rows(data), reseed)

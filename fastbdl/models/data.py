@@ -1,5 +1,6 @@
 """Reads a pair of tensors or arrays, a Dataset or a DataLoader as rows that have indices."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,10 +15,25 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
 from fastbdl.models.seeds import seeded
+from fastbdl.models.storage import digest
+
+# Sparse data is made dense, up to this many values.
+_MOST_DENSE_VALUES = 2**30
+
+
+def _dense(value: Any) -> Any:
+    if math.prod(value.shape) > _MOST_DENSE_VALUES:
+        raise ValueError(
+            f"sparse data may have 2^30 values as a dense table, got shape {tuple(value.shape)}: "
+            "give a Dataset that makes each row dense"
+        )
+    return value.to_dense() if isinstance(value, Tensor) else value.toarray()
 
 
 def as_tensor(value: Any) -> Any:
     """An array, or a table that converts to one, as a tensor. Anything else is left as it is."""
+    if hasattr(value, "toarray"):  # One of SciPy's sparse matrices.
+        value = _dense(value)
     if isinstance(value, Tensor | np.generic) or not hasattr(value, "__array__"):
         return value
     array = np.asarray(value)
@@ -25,6 +41,21 @@ def as_tensor(value: Any) -> Any:
         raise TypeError(f"data must hold numbers, got an array of {array.dtype}")
     # torch takes neither negative strides, nor read-only memory, nor the other byte order.
     return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
+
+
+def as_column(values: Any) -> Any:
+    """A list of numbers, or of equally long lists of them, as a tensor. The rest as it is."""
+    if not isinstance(values, list | tuple | range) or not values:
+        return values
+    first = values[0]
+    while isinstance(first, list | tuple) and first:
+        first = first[0]
+    if not isinstance(first, int | float | np.generic):
+        return values
+    try:
+        return as_tensor(np.array(values))
+    except ValueError:  # Parts of different shapes.
+        return values
 
 
 def move(values: Any, like: Tensor) -> Any:
@@ -120,6 +151,11 @@ class Rows:
         """(x, y) for each run of `size` rows, in order."""
         return (self.take(slice(start, start + size)) for start in range(0, len(self), size))
 
+    def digest(self) -> str:
+        """A hash of all the rows, the same in every process."""
+        with seeded(0):
+            return digest([digest(batch) for batch in self.batches(1024)])
+
     def subset(self, index: Tensor) -> "Rows":
         """The rows at these positions, without reading them."""
         indices = index if self.indices is None else self.indices[index]
@@ -127,7 +163,7 @@ class Rows:
 
 
 def _in_memory(columns: Sequence[Any]) -> Rows:
-    tensors = tree_map(as_tensor, list(columns))
+    tensors = tree_map(as_tensor, list(map(as_column, columns)))
     leaves = tree_leaves(tensors)
     if not leaves or not all(isinstance(leaf, Tensor) and leaf.ndim for leaf in leaves):
         kinds = ", ".join(type(column).__name__ for column in columns[:4])
@@ -137,7 +173,8 @@ def _in_memory(columns: Sequence[Any]) -> Rows:
     counts = [len(leaf) for leaf in leaves]
     if len(set(counts)) > 1:
         raise ValueError(f"data's tensors must have the same number of rows, got {counts}")
-    return Rows(counts[0], tensors=tree_map(Tensor.detach, tensors))
+    dense = tree_map(lambda t: t if t.layout == torch.strided else _dense(t), tensors)
+    return Rows(counts[0], tensors=tree_map(Tensor.detach, dense))
 
 
 def _streamed(loader: DataLoader[Any]) -> Rows:
@@ -162,8 +199,14 @@ def _sampled_indices(loader: DataLoader[Any]) -> list[int]:
     if type(sampler) is torch_data.RandomSampler and len(sampler) <= len(sampler.data_source):
         return list(range(len(sampler.data_source)))
     if type(sampler) is torch_data.SubsetRandomSampler:
-        sampler = sampler.indices
-    with seeded(0):
+        return [int(index) for index in sampler.indices]
+    first, second = _drawn(sampler, 0), _drawn(sampler, 1)
+    # A sampler that shuffles has no order that its user could know, so the dataset's serves.
+    return sorted(first) if second and first != second else first
+
+
+def _drawn(sampler: Any, seed: int) -> list[int]:
+    with seeded(seed):
         drawn = list(sampler)
     is_batched = bool(drawn) and np.ndim(drawn[0]) > 0
     return [int(index) for index in (chain.from_iterable(drawn) if is_batched else drawn)]
@@ -246,7 +289,7 @@ def as_rows(data: Any, *, distinct: bool = True) -> Rows:
             data.collate_fn is not default_collate or data.batch_size == 1
         ):
             rows = replace(rows, block=data.batch_size)
-    elif isinstance(data, Mapping) or hasattr(data, "__array__"):
+    elif isinstance(data, Mapping) or hasattr(data, "__array__") or hasattr(data, "toarray"):
         rows = _in_memory([data])
     elif isinstance(data, list) and all(isinstance(item, tuple | list) for item in data):
         raise TypeError(

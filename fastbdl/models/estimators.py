@@ -1,7 +1,8 @@
 """Monte Carlo counts of a Gaussian classifier's errors, on fused kernels where it is a chain."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -9,16 +10,24 @@ from torch import Tensor
 
 from fastbdl.backends import errors, sampling
 from fastbdl.backends.noise import Noise
-from fastbdl.models.classifier import Classifier, select_rows
+from fastbdl.distributed.ranks import shares
+from fastbdl.models.classifier import Classifier, select_rows, two_or_more
 from fastbdl.models.data import Rows
-from fastbdl.models.pairing import pair_runner
+from fastbdl.models.pairing import Pairs
+from fastbdl.models.tally import Tally
 from fastbdl.ops.checks import working
 
 # The drawn weights that are held at a time.
 _DRAWN_VALUES = {"cpu": 2**21}
 _ACCELERATOR_DRAWN_VALUES = 2**26
-# The multiply-adds between two reports of progress: a few seconds on a CPU.
-_REPORT_WORK = 2**37
+# The multiply-adds of one piece: a few tenths of a second on a CPU core.
+_PIECE_WORK = {"cpu": 2**34}
+_ACCELERATOR_PIECE_WORK = 2**38
+# Each run of rows draws or packs the weights again.
+_LEAST_ROWS = 4096
+_ALONE = Tally()
+
+_Score = Callable[[Any, Tensor, int, range, Tensor], None]
 
 
 @dataclass(frozen=True)
@@ -34,103 +43,148 @@ class ErrorEstimate:
     estimator: str
 
 
+def _most_draws(mean: Tensor) -> int:
+    return max(1, _DRAWN_VALUES.get(mean.device.type, _ACCELERATOR_DRAWN_VALUES) // len(mean))
+
+
 class Estimators:
     """The errors of `classifier` with weights drawn from N(mean, std^2)."""
 
     def __init__(self, classifier: Classifier, mean: Tensor, std: Tensor) -> None:
         self._classifier = classifier
         self._gaussian = working(mean.detach()).contiguous(), working(std.detach()).contiguous()
-        budget = _DRAWN_VALUES.get(mean.device.type, _ACCELERATOR_DRAWN_VALUES)
-        self._most_draws = max(1, budget // len(mean))
-
-    def _draw(self, draws: int, noise: Noise) -> Tensor:
-        return sampling.sample(*self._gaussian, draws, noise).to(self._classifier.like.dtype)
 
     def _count_batch(self, x: Any, labels: Tensor, draws: int, noise: Noise) -> Tensor:
         classifier = self._classifier
         if classifier.chain is not None:
             return errors.count_errors(*self._gaussian, x, labels, classifier.chain, draws, noise)
         counts, height = labels.new_zeros(draws), min(len(labels), classifier.call_rows)
-        step = max(1, min(self._most_draws, 2**22 // (height * classifier.classes)))
+        step = max(1, min(_most_draws(classifier.like), 2**22 // (height * classifier.classes)))
         for k in range(0, draws, step):
-            flat = self._draw(min(step, draws - k), noise.shift(k))
+            flat = sampling.sample(*self._gaussian, min(step, draws - k), noise.shift(k))
+            flat = flat.to(classifier.like.dtype)
             for row in range(0, len(labels), height):
                 part = slice(row, row + height)
-                output = classifier.model(flat, select_rows(x, part))
-                logits = classifier.logits(output, len(flat), len(labels[part]))
+                output = classifier.model(flat, two_or_more(select_rows(x, part)))
+                logits = classifier.logits(output, len(flat), -1)[:, : len(labels[part])]
                 counts[k : k + step] += errors.mistakes(logits, labels[part]).sum(1)
         return counts
 
+    def _tiles(self, rows: Rows, repeats: int, least_rows: int) -> tuple[list[range], list[range]]:
+        """Even runs of the rows and of the draws or passes. Each pair of them is one piece."""
+        classifier = self._classifier
+        budget = _PIECE_WORK.get(classifier.like.device.type, _ACCELERATOR_PIECE_WORK)
+        samples = max(1, budget // classifier.row_work)
+        height = min(max(least_rows, samples // max(repeats, 1)), classifier.piece_rows)
+        heights = shares(len(rows), -(-len(rows) // height))
+        step = max(1, samples // len(heights[0]))
+        return heights, shares(repeats, -(-repeats // step)) if repeats else []
+
+    def _sum(
+        self,
+        rows: Rows,
+        tiles: tuple[list[range], list[range]],
+        noise: Noise,
+        score: _Score,
+        size: int,
+        tally: Tally,
+    ) -> Tensor:
+        """(size,) counts, to which score(x, labels, first row, draws or passes, counts) adds.
+
+        The pieces do not depend on the ranks. So neither do the shapes that torch rounds in, nor
+        what a model or a data set draws for itself.
+        """
+        classifier, (heights, steps) = self._classifier, tiles
+
+        @lru_cache(maxsize=1)
+        def read(height: range) -> tuple[Any, Tensor]:
+            first = height.start if rows.indices is None else int(rows.indices[height.start])
+            classifier.reseed("rows", first)
+            x, y = rows.take(slice(height.start, height.stop))
+            return classifier.inputs(x), classifier.labels(y)
+
+        def add(piece: int, counts: Tensor) -> None:
+            height = heights[piece // len(steps)]
+            x, labels = read(height)
+            if classifier.chain is None:
+                classifier.reseed("piece", *map(int, noise), piece)
+            score(x, labels, height.start, steps[piece % len(steps)], counts)
+
+        zeros = torch.zeros(size, dtype=torch.int64, device=classifier.like.device)
+        return tally(len(heights) * len(steps), add, zeros)
+
     @torch.no_grad()
-    def count(self, rows: Rows, draws: int, noise: Noise) -> Tensor:
+    def count(self, rows: Rows, draws: int, noise: Noise, tally: Tally = _ALONE) -> Tensor:
         """(draws,): the rows that each of the networks in the noise's first draws gets wrong."""
         noise.check(draws, len(self._gaussian[0]))
-        counts = torch.zeros(draws, dtype=torch.int64, device=self._classifier.like.device)
-        for x, labels in self._classifier.batches(rows) if draws else ():
-            counts += self._count_batch(x, labels, draws, noise)
-        return counts
+
+        def score(x: Any, labels: Tensor, _: int, some: range, counts: Tensor) -> None:
+            wrong = self._count_batch(x, labels, len(some), noise.shift(some.start))
+            counts[some.start : some.stop] += wrong
+
+        return self._sum(rows, self._tiles(rows, draws, _LEAST_ROWS), noise, score, draws, tally)
 
     @torch.no_grad()
     def estimate(
-        self,
-        rows: Rows,
-        passes: int,
-        noise: Noise,
-        block_rows: int = 1,
-        report: Callable[[int], Any] | None = None,
+        self, rows: Rows, passes: int, noise: Noise, block_rows: int = 1, tally: Tally = _ALONE
     ) -> ErrorEstimate:
-        """The mean error with a fresh network for each block of rows in each pass.
-
-        `report` is told of each number of rows that has been scored.
-        """
-        n, block_rows, chain = len(rows), min(block_rows, len(rows)), self._classifier.chain
-        size = len(self._gaussian[0])
+        """The mean error with a fresh network for each block of rows in each pass."""
+        classifier, n, size = self._classifier, len(rows), len(self._gaussian[0])
+        block_rows, chain = min(block_rows, n), classifier.chain
         if block_rows > 1:
             noise.check(n * passes, size)
             name = f"a network for each {block_rows} rows"
-            pieces = self._by_blocks(rows, passes, noise, block_rows)
+            total = self._by_blocks(rows, passes, noise, block_rows, tally)
         elif chain is not None and not chain.shares_weights:
             noise.check(size * passes, n)
             name = "a network for each row, drawn as layer outputs"
-            pieces = self._by_outputs(rows, passes, noise)
+            total = self._by_outputs(rows, passes, noise, tally)
         else:
             noise.check(n * passes, size)
+            probe = classifier.as_given(classifier.inputs(classifier.probe(rows)))
+            pairs = Pairs(classifier, *self._gaussian, probe)
             name = "a network for each row, drawn as weights"
-            pieces = self._by_weights(rows, passes, noise)
-        total: Any = 0
-        for scored, wrong in pieces:
-            total = total + wrong
-            if report is not None:
-                report(scored)
+            name += "" if pairs.local is None else " and layer outputs"
+            total = self._by_weights(pairs, rows, passes, noise, tally)
         return ErrorEstimate(int(total) / (n * passes), n * passes // block_rows, name)
 
     def _by_blocks(
-        self, rows: Rows, passes: int, noise: Noise, block_rows: int
-    ) -> Iterator[tuple[int, Tensor]]:
-        for i, index in enumerate(torch.arange(len(rows), device="cpu").split(block_rows)):
-            counts = self.count(rows.subset(index), passes, noise.shift(i * passes))
-            yield len(index) * passes, counts.sum()
+        self, rows: Rows, passes: int, noise: Noise, block_rows: int, tally: Tally
+    ) -> Tensor:
+        blocks = torch.arange(len(rows), device="cpu").split(block_rows)
 
-    def _by_outputs(self, rows: Rows, passes: int, noise: Noise) -> Iterator[tuple[int, Tensor]]:
+        def add(i: int, total: Tensor) -> None:
+            total += self.count(rows.subset(blocks[i]), passes, noise.shift(i * passes)).sum()
+
+        return tally(len(blocks), add, self._classifier.like.new_zeros(1, dtype=torch.int64))
+
+    def _by_outputs(self, rows: Rows, passes: int, noise: Noise, tally: Tally) -> Tensor:
         chain = self._classifier.chain
         assert chain is not None
-        height = max(2**12, _REPORT_WORK // (2 * len(self._gaussian[0]) * passes))
-        for inputs, targets in self._classifier.batches(rows):
-            for x, labels in zip(inputs.split(height), targets.split(height), strict=True):
-                wrong = errors.count_row_errors(*self._gaussian, x, labels, chain, passes, noise)
-                yield len(x) * passes, wrong
-                noise = noise.shift(indices=len(x))
+        units = sum(layer.outputs for layer in chain.layers)
 
-    def _by_weights(self, rows: Rows, passes: int, noise: Noise) -> Iterator[tuple[int, Tensor]]:
+        def score(x: Any, labels: Tensor, row: int, some: range, total: Tensor) -> None:
+            part = noise.shift(some.start * units, row)
+            total += errors.count_row_errors(*self._gaussian, x, labels, chain, len(some), part)
+
+        return self._sum(rows, self._tiles(rows, passes, _LEAST_ROWS), noise, score, 1, tally)
+
+    def _by_weights(
+        self, pairs: Pairs, rows: Rows, passes: int, noise: Noise, tally: Tally
+    ) -> Tensor:
         """Draw number row * passes + pass scores that row."""
         classifier = self._classifier
-        step, run = min(self._most_draws, classifier.call_rows), None
-        for x, labels in classifier.batches(rows):
-            x = classifier.as_given(x)
-            run = run or pair_runner(classifier, self._draw(2, Noise(0)), x)
-            for start in range(0, len(labels) * passes, step):
-                stop = min(start + step, len(labels) * passes)
-                index = torch.arange(start, stop, device=labels.device) // passes
-                logits = run(self._draw(len(index), noise), select_rows(x, index[:, None]))
-                yield len(index), errors.mistakes(logits, labels[index]).sum()
-                noise = noise.shift(len(index))
+        step = min(_most_draws(pairs.mean), classifier.call_rows)
+
+        def score(x: Any, labels: Tensor, row: int, _: range, total: Tensor) -> None:
+            x, samples = classifier.as_given(x), len(labels) * passes
+            for start in range(0, samples, step):
+                index = torch.arange(start, min(start + step, samples), device=labels.device)
+                part = noise.shift(row * passes + start)
+                flat = sampling.sample(pairs.mean, pairs.std, len(index), part)
+                index //= passes
+                logits = pairs.run(flat, select_rows(x, index[:, None]))
+                total += errors.mistakes(logits, labels[index]).sum()
+
+        tiles = self._tiles(rows, passes, 1)[0], [range(passes)]
+        return self._sum(rows, tiles, noise, score, 1, tally)

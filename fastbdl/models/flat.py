@@ -20,10 +20,13 @@ from fastbdl.models.attributes import (
     storable_attributes,
 )
 from fastbdl.models.copying import copy_module
+from fastbdl.models.data import move
+from fastbdl.models.integers import as_floats, find_features, whole_numbers
 from fastbdl.models.layout import Inputs, Layout, bind, flatten, named_tensors
 from fastbdl.models.outside import SCALARS
 from fastbdl.models.probes import fit_for_vmap
 from fastbdl.models.routes import Plan, Planner, Route, global_hooks
+from fastbdl.models.tracing import tensors_in
 
 _MOST_PLANS = 256
 
@@ -65,6 +68,7 @@ class FlatModel(nn.Module):
         self.last_plan: Plan | None = None
         self._fingerprint = fingerprint(model)
         self._planner, self._plans = Planner(model.parameters()), dict[Any, Plan]()
+        self._features: dict[Any, tuple[int, ...]] = {}
         self._modes = self._read_modes()
         for position, tensor in enumerate(self.layout.tensors[len(self.layout.entries) :]):
             self.register_buffer(f"state{position}", tensor.detach()[None])
@@ -169,7 +173,25 @@ class FlatModel(nn.Module):
 
     def bind(self, flat: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs:
         """The arguments that the module gets for these inputs."""
-        return bind(self.layouts[0].module, flat, args, kwargs)
+        inputs = bind(self.layouts[0].module, flat, args, kwargs)
+        if len(args) == 1 and not kwargs and getattr(args[0], "dtype", None) is flat.dtype:
+            return inputs
+        return as_floats(inputs, self._whole_features(flat, inputs), flat.dtype)
+
+    def cast(self, like: Tensor, x: Any) -> Any:
+        """A batch in its own structure, with the device and the types that `bind` gives it."""
+        x = move(x, like)
+        inputs = bind(self.layout.module, like, (x,), {})
+        return as_floats(x, self._whole_features(like, inputs), like.dtype)
+
+    def _whole_features(self, flat: Tensor, inputs: Inputs) -> tuple[int, ...]:
+        if not whole_numbers(inputs) or fused.under_transform():
+            return ()
+        key = tuple((tensor.dtype, tensor.ndim) for tensor in tensors_in(inputs))
+        if key not in self._features:
+            weights = flat.reshape(-1, flat.shape[-1])[0, : self.size]
+            self._features[key] = find_features(lambda: self.module(weights), inputs, flat)
+        return self._features[key]
 
     def route(self, flat: Tensor) -> Route:
         """How the last call ran. Before any, how rows as wide as the first Linear would run."""
@@ -257,7 +279,9 @@ class FlatModel(nn.Module):
         layout = self.layouts[i if len(self.layouts) > 1 else 0]
         if plan.has_memory and self.particles is None:
             layout = layout.fork()
-        homes = [weight.data for weight in weights] if plan.assigns else []
+        homes = []
+        if plan.assigns:  # Autograd forbids writing to one of several views.
+            homes, weights = [w.data for w in weights], [w.clone() for w in weights]
         output = layout.run(weights, self._one_state(i), *inputs, rebuild=plan.rebuilds)
         for home, weight in zip(homes, weights, strict=False):
             home.copy_(weight.data)

@@ -20,7 +20,8 @@ def under_transform() -> bool:
 def operands(flat: Tensor, x: Tensor, chain: Chain) -> tuple[Tensor, Tensor]:
     """The weights and the rows as the primitives take them."""
     rows = x if x.ndim == 2 and x.shape[1] == chain.inputs else x.reshape(-1, chain.inputs)
-    return working(flat).contiguous(), working(rows).contiguous()
+    weights = working(flat).contiguous()
+    return weights, (rows if rows.dtype is weights.dtype else rows.to(weights.dtype)).contiguous()
 
 
 class _Forward(torch.autograd.Function):

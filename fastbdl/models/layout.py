@@ -4,6 +4,7 @@ import inspect
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 from fastbdl.models.copying import copy_module
 from fastbdl.models.data import move
+from fastbdl.models.integers import as_floats, find_features
 from fastbdl.models.outside import outside_settings
 from fastbdl.models.storage import digest
 
@@ -61,7 +63,9 @@ def materialize(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any])
     modes = {part: part.training for part in model.modules()}
     first = next(model.parameters())
     like = torch.empty(0, device=first.device, dtype=first.dtype)
-    args, kwargs = tree_map_only(Tensor, torch.clone, bind(model, like, args, kwargs))
+    inputs = tree_map_only(Tensor, torch.clone, bind(model, like, args, kwargs))
+    features = find_features(partial(copy_module, model), inputs, like)
+    args, kwargs = as_floats(inputs, features, like.dtype)
     with torch.no_grad():
         model.eval()(*args, **kwargs)
     for part, mode in modes.items():

@@ -144,8 +144,11 @@ class _Labelled(Loss):
         if bool(ignored.any()):
             self.kernel = None
 
+    def one(self, output: Tensor, target: Tensor) -> Tensor:
+        return super().one(output if output.ndim > 1 else output[None], target)
+
     def each(self, outputs: Tensor, target: Tensor) -> Tensor:
-        if self.kernel is None:
+        if self.kernel is None or outputs.ndim == 2:
             return super().each(outputs, target)
         # With the classes in the middle, the softmax runs along whole vectors of rows.
         loss = F.cross_entropy if self.kernel == CROSS_ENTROPY else F.nll_loss
@@ -237,6 +240,8 @@ def stock_loss(loss_fn: LossFn, output: Any, target: Any) -> Loss | None:
         return None
     if kind not in (CROSS_ENTROPY, NEGATIVE_LOG):
         return _Elementwise(loss_fn, kind, output)
+    if output.ndim == 1 and target.numel() == 1:  # A squeeze() has taken the dimension of one row.
+        output = output[None]
     if output.ndim < 2:
         raise ValueError(f"loss_fn needs outputs (rows, classes), got {tuple(output.shape)}")
     if kind == CROSS_ENTROPY and target.shape == output.shape and output.shape[1] > 1:

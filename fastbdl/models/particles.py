@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from fastbdl.models import storage
 from fastbdl.models.copying import copy_module
+from fastbdl.models.data import as_column
 from fastbdl.models.flat import FlatModel
 from fastbdl.models.gradients import Gradients
 from fastbdl.models.layout import has_lazy_tensors, materialize, named_tensors
@@ -194,7 +195,7 @@ class Particles(nn.Module):
         if self._lazy:
             self.materialize(x)
         flat = self.flat
-        task, inputs, y = self.gradients.prepare(flat, loss_fn, x, y)
+        task, inputs, y = self.gradients.prepare(flat, loss_fn, x, as_column(y))
         return task(flat, inputs, y)
 
     def module(self, i: int) -> nn.Module:

@@ -1,7 +1,7 @@
 """A model whose weights are independent Gaussians."""
 
-from collections.abc import Mapping
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, Self
 
@@ -12,17 +12,19 @@ from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.checkpoint import checkpoint
 
 from fastbdl.backends.noise import Noise, Stream
+from fastbdl.distributed.ranks import Group, Ranks
 from fastbdl.models import storage
-from fastbdl.models.attributes import attributes, summarise
+from fastbdl.models.attributes import attributes, fingerprint, summarise
 from fastbdl.models.classifier import classifying
 from fastbdl.models.copying import copy_module
-from fastbdl.models.data import as_tensor
+from fastbdl.models.data import Rows, as_tensor
 from fastbdl.models.estimators import ErrorEstimate, Estimators
 from fastbdl.models.flat import FlatModel
 from fastbdl.models.layout import flatten
 from fastbdl.models.particles import MakeModel, Particles, build_models
 from fastbdl.models.routes import Route
 from fastbdl.models.seeds import resolve_seed, seeded
+from fastbdl.models.tally import Tally
 from fastbdl.ops.checks import check_count, check_positive
 from fastbdl.ops.sampling import check_noise, draw_vectors
 
@@ -60,8 +62,11 @@ class GaussianPosterior(nn.Module):
         self.mean = nn.Parameter(flatten(model))
         self.log_std = nn.Parameter(torch.empty_like(self.mean))
         self.std = std
-        # Filled in by optimize_bound: the course of its run, by column.
+        # Filled in by optimize_bound: the course of its run, by column; the prior that it was
+        # given; and the indices of the units in which certify should also try that prior.
         self.history: dict[str, list[float]] = {}
+        self.prior: Any = None
+        self.prior_units: tuple[int, ...] = ()
         self._route: Route | None = None
 
     @property
@@ -129,37 +134,75 @@ class GaussianPosterior(nn.Module):
             parts = [run(self.mean, std, first) for first in range(0, draws, step)]
         return tree_map(_join, *parts) if draws > step else parts[0]
 
+    def digest(self) -> str:
+        """A hash of the means, the stds and the rest of the model, the same in every process."""
+        rest = self.model.state, fingerprint(self.module().eval())
+        return storage.digest(self.mean, self.log_std, *rest)
+
+    @contextmanager
+    def _estimating(self, data: Any, seed: int, ranks: Ranks) -> Iterator[tuple[Estimators, Rows]]:
+        with classifying(self.model, self.mean, data, seed) as classifier:
+            if ranks.size > 1:
+                ranks.agree(posterior=self.digest(), data=classifier.rows.digest())
+            self._route = classifier.route
+            yield Estimators(classifier, self.mean, self.std), classifier.rows
+
     def count_errors(
-        self, data: Any, draws: int, seed: int | None = None, first_draw: int = 0
+        self,
+        data: Any,
+        draws: int,
+        seed: int | None = None,
+        first_draw: int = 0,
+        *,
+        group: Group = None,
     ) -> Tensor:
         """(draws,) int64: the rows that each network of `sample` gets wrong, in eval mode.
 
-        Tied top logits and NaN are errors. A single logit is read by its sign.
+        Tied top logits and NaN are errors. A single logit is read by its sign. The ranks of a
+        process `group` share the work: each gives all the data, and gets one process's result.
         """
-        draws = check_count("draws", draws, least=0)
-        noise = self._noise(draws, seed, first_draw)
-        with classifying(self.model, self.mean, data, noise.seed) as classifier:
-            self._route = classifier.route
-            return Estimators(classifier, self.mean, self.std).count(classifier.rows, draws, noise)
+        ranks = Ranks(group)
+        with ranks.together():
+            draws = check_count("draws", draws, least=0)
+            noise = self._noise(draws, ranks.seed(seed, resolve_seed), first_draw)
+            ranks.agree(call="count_errors", draws=draws, first_draw=noise.first_draw)
+            with self._estimating(data, noise.seed, ranks) as (estimators, rows):
+                return estimators.count(rows, draws, noise, Tally(ranks))
 
     def estimate_error(
-        self, data: Any, passes: int = 1, seed: int | None = None, *, block_rows: int = 1
+        self,
+        data: Any,
+        passes: int = 1,
+        seed: int | None = None,
+        *,
+        block_rows: int = 1,
+        group: Group = None,
     ) -> ErrorEstimate:
         """The error of a drawn network on n rows, with a fresh network for each row in each pass.
 
         The result has `mean` and `samples` = n passes. With `block_rows` = B, each network scores B
         rows: that is faster for a model that is not fused, and `samples` falls to n passes / B.
+        `group` is as in `count_errors`.
         """
-        passes, block_rows = check_count("passes", passes), check_count("block_rows", block_rows)
-        noise = Noise(resolve_seed(seed), Stream.ESTIMATE)
-        with classifying(self.model, self.mean, data, noise.seed) as classifier:
-            self._route = classifier.route
-            estimators = Estimators(classifier, self.mean, self.std)
-            return estimators.estimate(classifier.rows, passes, noise, block_rows)
+        ranks = Ranks(group)
+        with ranks.together():
+            passes, block_rows = (
+                check_count("passes", passes),
+                check_count("block_rows", block_rows),
+            )
+            noise = Noise(ranks.seed(seed, resolve_seed), Stream.ESTIMATE)
+            ranks.agree(call="estimate_error", passes=passes, block_rows=block_rows)
+            with self._estimating(data, noise.seed, ranks) as (estimators, rows):
+                return estimators.estimate(rows, passes, noise, block_rows, Tally(ranks))
 
     def save(self, path: storage.PathLike) -> None:
         """Write atomically to a file that `torch.load(path, weights_only=True)` opens."""
-        content = {"mean": self.mean, "log_std": self.log_std, "history": self.history}
+        content: dict[str, Any] = {
+            "mean": self.mean,
+            "log_std": self.log_std,
+            "history": self.history,
+        }
+        content["prior_units"] = self.prior_units
         storage.save(path, "posterior", content | record_model(self.model))
 
     @classmethod
@@ -170,7 +213,7 @@ class GaussianPosterior(nn.Module):
         content = storage.load(path, "posterior")
         self = cls(restore_module(make_model, content), 1.0)
         self.log_std.detach().copy_(content["log_std"])
-        self.history = content["history"]
+        self.history, self.prior_units = content["history"], content.get("prior_units", ())
         return self.to(device)
 
 

@@ -29,8 +29,8 @@ from fastbdl.models.tracing import Trace, tensors_in
 _MOST_TRACED_VALUES, _FEW_ROWS = 2**25, 64
 
 
-class InputError(ValueError, RuntimeError):
-    """The module refused an input. On its own it would have raised RuntimeError."""
+class InputError(ValueError, RuntimeError, IndexError):
+    """The module refused an input. On its own it would have raised one of the last two."""
 
 
 class Route(str):
@@ -74,7 +74,7 @@ class Plan:
     has_memory: bool = False
     # Whether each call needs a new copy of the module: see `Layout.run`.
     rebuilds: bool = False
-    # Whether a call assigns to a tensor's `.data`, as a max-norm constraint does.
+    # Whether a call writes to a weight or assigns its `.data`, as a max-norm constraint does.
     assigns: bool = False
     # The name of the last operation that is not a view.
     last_operation: str = ""
@@ -181,7 +181,7 @@ class Planner:
                     return plan
         try:
             return plan_for(inputs)
-        except tracing.OperationError as error:
+        except (tracing.OperationError, IndexError) as error:
             given = ", ".join(f"{tuple(t.shape)} in {t.dtype}" for t in tensors_in(inputs))
             raise InputError(f"x must be an input of the model, got {given}: {error}") from error
 
@@ -201,6 +201,8 @@ class Planner:
             own_state, args, kwargs = probe.fresh()
             before = probe.snapshot()
             trace = tracing.record(lambda: probe.layout.run(weights, own_state, args, kwargs))
+            if any(weight._version for weight in weights):
+                trace.unseen, trace.assigns = "it writes to its weights", True
             plan = self._loop_plan(trace, layout, probe.snapshot() != before)
             plan = replace(plan, writes_inputs=any(t._version for t in tensors_in((args, kwargs))))
             if reason := plan.route.reason or loop_reason:

@@ -21,6 +21,7 @@ from fastbdl.pacbayes import scales as grid
 from fastbdl.pacbayes.bounds import complexity, kl_inverse
 from fastbdl.pacbayes.priors import Prior
 from fastbdl.pacbayes.runs import Batches, check_progress
+from fastbdl.pacbayes.units import Units
 
 Objective = Callable[[Any, Any], Any]
 
@@ -47,7 +48,10 @@ class _Course:
 
 
 class Descent:
-    """One run from given scales and a given mean. `history` holds running estimates, not bounds."""
+    """One run from given scales and a given mean. `history` holds running estimates, not bounds.
+
+    With `units`, the run sees rescaled features, and `gaussian` is for the features as they are.
+    """
 
     def __init__(
         self,
@@ -61,11 +65,14 @@ class Descent:
         objective: Objective,
         delta: float,
         seed: int,
+        units: Units | None,
     ) -> None:
         self.steps, self._done, self._batches, self._seed = steps, 0, batches, seed
         self._objective, self._delta, self._n = objective, delta, len(batches.rows)
         self._center, self._layers = prior.mean, prior.layer_sizes()
         self._sizes, self._magnitudes = list(self._layers.values()), prior.layer_magnitudes()
+        self.units, self._entries = units, batches.classifier.model.layout.entries
+        self._factors = units and units.factors(self._entries, mean)
         d = len(mean)
         # The KL that a bound can afford grows with n, and is spread over d weights.
         self._lr = lr * min(1, math.sqrt(self._n / d))
@@ -77,10 +84,9 @@ class Descent:
         self._errors = torch.zeros(1, dtype=torch.int64, device=mean.device)
         self._course = _Course(list(scales), [0.0] * len(scales), self._cost([6] * len(scales)))
 
-    @staticmethod
-    def _cost(indices: list[int]) -> float:
+    def _cost(self, indices: list[int]) -> float:
         scheme = grid.SCHEMES.index("by layer" if len(indices) > 1 else "shared") + 1
-        return sum(map(grid.index_cost, [scheme, *indices]))
+        return sum(map(grid.index_cost, [*grid.units_indices(self.units), scheme, *indices]))
 
     @property
     def history(self) -> dict[str, list[float]]:
@@ -90,10 +96,14 @@ class Descent:
 
     def gaussian(self) -> tuple[Tensor, Tensor]:
         """The posterior's mean and standard deviation."""
-        return self._gaussian[0], self._gaussian[1].sqrt()
+        mean, variance = self._gaussian
+        gains = 1 if self.units is None else self.units.gains(self._entries, mean)
+        return gains * mean, gains * variance.sqrt()
 
     def step(self, number: int) -> None:
         x, labels = self._batches[number]
+        if self._factors is not None:
+            x = x * self._factors
         done, chain = number / self.steps, self._batches.classifier.chain
         sharpness = _FIRST_SHARPNESS * (_LAST_SHARPNESS / _FIRST_SHARPNESS) ** done
         exponent = min(1, max(0.01, done / _SOFT))
@@ -134,7 +144,11 @@ class Descent:
     def _gradient_by_weights(
         self, x: Any, labels: Tensor, noise: Noise, sharpness: float, exponent: float
     ) -> None:
-        classifier, (mean, std) = self._batches.classifier, self.gaussian()
+        classifier, mean, std = (
+            self._batches.classifier,
+            self._gaussian[0],
+            self._gaussian[1].sqrt(),
+        )
         flat = sampling.sample(mean, std, 1, noise).requires_grad_()
         with seeded(self._seed + noise.first_draw, flat.device), torch.enable_grad():
             output = classifier.model(flat, classifier.as_given(x))

@@ -2,86 +2,129 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastbdl.models.classifier import Classifier
-from fastbdl.models.data import move
+from fastbdl.models.classifier import Classifier, join_rows, two_or_more
+from fastbdl.models.data import Rows
+from fastbdl.models.head import call_module
 from fastbdl.models.particles import Particles
 from fastbdl.models.seeds import seeded
+from fastbdl.pacbayes.features import column_scales, likely_units
 from fastbdl.pacbayes.runs import Batches, check_progress
+from fastbdl.pacbayes.units import Units
 
 # Over the whole run, weight decay alone would shrink the weights by e^-3.
 _TOTAL_DECAY = 6.0
 _WARM_UP = 0.05
+_EPOCHS, _STEPS = 20, 1000
 
 
-def default_epochs(per_epoch: int) -> int:
-    """Twenty, or more on little data: a hard boundary takes a number of steps, not of epochs."""
-    return max(20, math.ceil(1000 / per_epoch))
+class Recipe(NamedTuple):
+    """How long to train, and how many times the usual weight decay to apply."""
+
+    epochs: int
+    decay: float = 1.0
 
 
-def _column_scales(batches: Batches) -> tuple[Tensor, Tensor]:
-    """The middle and the width of each feature. One that is rarely nonzero is not blown up."""
-    n, total, low, high = len(batches.rows), 0, [], []
-    for x, _ in batches.pieces():
-        total += x.sum(0) / n
-        low.append(x.amin(0))
-        high.append(x.amax(0))
-    middle = torch.as_tensor(total)
-    parts = (part for x, _ in batches.pieces() for part in x.split(4096))
-    std = torch.as_tensor(sum((part - middle).square().sum(0) / n for part in parts)).sqrt()
-    extent = torch.stack(high).amax(0) - torch.stack(low).amin(0)
-    # A constant feature teaches nothing; an infinite width gives it no weight.
-    return middle, torch.maximum(std, extent / 8).where(extent > 0, math.inf)
+def default_recipes(per_epoch: int) -> list[Recipe]:
+    """Twenty epochs. On little data, more for a hard boundary, or more decay for noisy labels."""
+    epochs = math.ceil(_STEPS / per_epoch)
+    if epochs <= _EPOCHS:
+        return [Recipe(_EPOCHS)]
+    return [Recipe(epochs), *(Recipe(math.ceil(epochs / 4), decay) for decay in (4.0, 10.0))]
+
+
+def best_recipe(
+    recipes: list[Recipe], batches: Batches, make: Callable[[Batches, Recipe], "Learner"]
+) -> Recipe:
+    """The recipe that, trained on three quarters of the rows, best predicts the others.
+
+    The first stays unless another beats it by more than a standard error.
+    """
+    count = len(batches.rows) // 4
+    if len(recipes) == 1 or count < 8:
+        return recipes[0]
+    held, rest = torch.arange(len(batches.rows), device="cpu").tensor_split([count])
+    training = batches.subset(rest)
+
+    def trial(recipe: Recipe) -> Tensor:
+        learner = make(training, recipe)
+        for number in range(learner.steps):
+            learner.step(number)
+        return learner.calibrated_losses(batches.rows.subset(held))
+
+    losses = torch.stack([trial(recipe) for recipe in recipes])
+    excess = losses - losses[0]
+    return recipes[int((excess.mean(1) + excess.std(1) / math.sqrt(count)).nan_to_num(0).argmin())]
+
+
+def _cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+    if logits.shape[1] == 1:
+        return F.binary_cross_entropy_with_logits(logits[:, 0], labels.to(logits), reduction="none")
+    return F.cross_entropy(logits, labels, reduction="none")
 
 
 class Learner:
     """AdamW on the cross-entropy, with a warm-up and a linear decay of the learning rate.
 
     A chain is trained on standardised features, which its first layer then absorbs, so that the
-    units of the features do not matter.
+    units of the features do not matter. Another model's first layer absorbs powers of two.
     """
 
     def __init__(
         self,
         batches: Batches,
-        epochs: int,
+        recipe: Recipe,
         lr: float | None,
         augment: Callable[[Any], Any] | None,
         seed: int,
     ) -> None:
         self._batches, self._augment, self._seed = batches, augment, seed
         self._classifier: Classifier = batches.classifier
-        self.steps = epochs * batches.per_epoch
+        self.steps = recipe.epochs * batches.per_epoch
         self.particles = Particles.from_flat(
             self._classifier.model, self._classifier.like.clone()[None]
         ).train()
         flat = self.particles.flat
         self._lr = lr or 0.01 * min(1, (2e4 / flat.numel()) ** (1 / 3))
-        decay = _TOTAL_DECAY / (self._lr * max(self.steps, 600))
+        decay = recipe.decay * _TOTAL_DECAY / (self._lr * max(self.steps, 600))
         self._optimizer = torch.optim.AdamW([flat], self._lr, weight_decay=decay, fused=True)
         self._loss = flat.new_zeros(())
         self._loss_fn: Any = self._cross_entropy
         self._scales: tuple[Tensor, Tensor] | None = None
+        self._units: Units | None = None
         chain = self._classifier.chain
         if chain is not None and not chain.shares_weights:
-            middle, width = _column_scales(batches)
+            middle, width = column_scales(batches)
             if chain.layers[0].bias is None:
                 middle, width = (
                     0 * middle,
                     middle.hypot(width.nan_to_num(posinf=0)).clamp_min(1e-20),
                 )
             self._scales = middle, width
+        elif likely := likely_units(batches):
+            self._units, entries = likely[-1], self._classifier.model.layout.entries
+            factors = self._units.factors(entries, flat)
+            self._scales = torch.zeros_like(factors), 1 / factors
 
     def _cross_entropy(self, output: Any, labels: Tensor) -> Tensor:
-        logits = self._classifier.logits(output, len(labels))
-        if logits.shape[1] == 1:
-            return F.binary_cross_entropy_with_logits(logits[:, 0], labels.to(logits))
-        return F.cross_entropy(logits, labels)
+        return _cross_entropy(self._classifier.logits(output, len(labels)), labels).mean()
+
+    @torch.no_grad()
+    def calibrated_losses(self, rows: Rows) -> Tensor:
+        """Each row's cross-entropy at the best temperature: the error ignores confidence."""
+        classifier, module, parts = self._classifier, self.module().eval(), []
+        for x, y in rows.batches(classifier.call_rows):
+            x, labels = classifier.as_given(classifier.inputs(x)), classifier.labels(y)
+            output = call_module(module, classifier.like, two_or_more(x))
+            parts.append((classifier.logits(output, -1)[: len(labels)], labels))
+        logits, labels = join_rows(parts)
+        losses = torch.stack([_cross_entropy(2 ** (k / 2) * logits, labels) for k in range(-12, 9)])
+        return losses[losses.mean(1).argmin()]
 
     def _batch(self, number: int) -> tuple[Any, Tensor]:
         classifier = self._classifier
@@ -89,7 +132,7 @@ class Learner:
             x, labels = self._batches[number]
         else:
             x, y = self._batches.rows.take(self._batches.index(number).cpu())
-            x = classifier.inputs(self._augment(move(x, classifier.like)))
+            x = classifier.inputs(self._augment(classifier.cast(x)))
             labels = classifier.labels(y)
         if self._scales is not None:
             x = (x - self._scales[0]).div_(self._scales[1])
@@ -127,7 +170,9 @@ class Learner:
     def module(self) -> nn.Module:
         """The trained model, or its head, for features in their own units."""
         flat = self.particles.flat.detach().clone()[0]
-        if self._scales is not None and self._classifier.chain is not None:
+        if self._units is not None:
+            flat *= self._units.gains(self._classifier.model.layout.entries, flat)
+        elif self._scales is not None and self._classifier.chain is not None:
             weight, bias = self._classifier.chain.layers[0].split(flat)
             weight /= self._scales[1]
             if bias is not None:

@@ -3,6 +3,8 @@
 import math
 import numbers
 import os
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,8 +25,10 @@ from fastbdl.pacbayes.audit import check_finite, check_matches_prior
 from fastbdl.pacbayes.certificate import Certificate
 from fastbdl.pacbayes.certification import certify, split_deltas
 from fastbdl.pacbayes.descent import Descent, Objective
+from fastbdl.pacbayes.features import likely_units
 from fastbdl.pacbayes.priors import Prior, check_prior, sized_by
 from fastbdl.pacbayes.runs import Batches, Run
+from fastbdl.pacbayes.units import Units
 
 _OBJECTIVES: dict[str, Objective] = {
     "kl": bounds.kl_inverse,
@@ -32,6 +36,7 @@ _OBJECTIVES: dict[str, Objective] = {
     "quadratic": bounds.quadratic_bound,
     "lambda": bounds.lambda_bound,
 }
+_TRIAL_STEPS = 400
 
 
 def _read_objective(objective: Any) -> Objective:
@@ -62,6 +67,25 @@ def _guessing_errors(batches: Batches) -> int:
     return len(labels) - int(labels.bincount().max())
 
 
+def _best_units(batches: Batches, descend: Callable[..., Descent], steps: int) -> Units | None:
+    """The units in which a short run finds the least bound, with their cost in it."""
+    affordable = len(batches.rows) / 2
+    likely = [
+        u for u in likely_units(batches) if sum(map(scales.index_cost, u.indices)) < affordable
+    ]
+
+    def trial(units: Units | None) -> float:
+        descent = descend(steps=min(steps, _TRIAL_STEPS), units=units)
+        try:
+            for number in range(descent.steps):
+                descent.step(number)
+        except FloatingPointError:  # Features can be too large for float32 in their own units.
+            return math.inf
+        return descent.estimate()
+
+    return min([*likely, None], key=trial) if likely else None
+
+
 def optimize_bound(
     prior: Prior,
     data: Any,
@@ -82,6 +106,7 @@ def optimize_bound(
     It trains in eval mode on the rows of `data` that the prior has not seen, from the prior's mean
     or from `start`, a copy of `prior.module()` that you trained. `objective` is "kl" (the bound
     itself), "classic", "quadratic", "lambda", or a function of arrays of errors and complexities.
+    A prior that is not trained is fitted to the features' units, and the bound pays for that.
     If the prior's own mean has the smaller bound, as a well-learnt one often does, the result is
     `prior.as_posterior()`. Either way, `.history` holds running estimates under "step", "error",
     "kl" and "bound"; only `certify` gives a valid bound. A run resumes from its `checkpoint`.
@@ -111,17 +136,25 @@ def optimize_bound(
         is_informed = prior_errors < 0.6 * _guessing_errors(batches)
         steps, least_epochs = (600, 2) if is_informed else (3000, 20)
         epochs = epochs or max(least_epochs, math.ceil(steps / batches.per_epoch))
-        descent = Descent(
+        descend = partial(
+            Descent,
             prior,
             batches,
             mean=mean,
             scales=_first_scales(prior, mean, n, is_informed),
-            steps=epochs * batches.per_epoch,
             lr=lr,
             objective=function,
             delta=delta,
             seed=run.seed,
         )
+        steps = epochs * batches.per_epoch
+        units = None
+        if "units" in run.saved:
+            units = Units.read(run.saved["units"], classifier.model.layout.entries)
+        elif not (run.is_resumed or is_informed or start is not None):
+            # Weights that were trained have met the features' units already.
+            units = _best_units(batches, descend, steps)
+        descent = descend(steps=steps, units=units)
         settings: dict[str, Any] = {
             "epochs": epochs,
             "batch_size": batch_size,
@@ -131,6 +164,7 @@ def optimize_bound(
         if checkpoint is not None:
             settings |= {"data": batches.digest(), "prior": prior.digest()}
             settings |= {"start": storage.digest(mean), "objective": summarise(objective)}
+            settings |= {} if units is None else {"units": units.indices}
         run.complete(descent, settings, progress)
 
     unmoved = bounds.complexity(0, scales.index_cost(1), n, delta)
@@ -140,8 +174,13 @@ def optimize_bound(
         mean, std = descent.gaussian()
         posterior = GaussianPosterior(prior.module(), std).eval()
         posterior.mean.detach().copy_(mean)
-    posterior.history = descent.history
+        posterior.prior_units = () if units is None else units.indices
+    posterior.history, posterior.prior = descent.history, prior
     return posterior
+
+
+def _beside(checkpoint: storage.PathLike | None, suffix: str) -> str | None:
+    return None if checkpoint is None else f"{os.fspath(checkpoint)}.{suffix}"
 
 
 def train_certified(
@@ -163,8 +202,8 @@ def train_certified(
     """`Prior.learn` on a fraction of the rows (`Prior.at_init` for 0), `optimize_bound`, `certify`.
 
     The posterior is in eval mode, which is what the certificate covers. `independent_of_data` is
-    that of `Prior.at_init`. The same three calls with the certificate's seed also give the prior.
-    A run resumes from `checkpoint`; a learnt prior's own is beside it, with ".prior" added.
+    that of `Prior.at_init`. The prior is `posterior.prior`. A run resumes from `checkpoint`, and
+    from the files beside it that have ".prior" and ".certify" added.
 
     >>> x = torch.randn(500, 3)
     >>> data = x, x[:, 0] > 0
@@ -186,7 +225,7 @@ def train_certified(
             sized_by(make_model, rows), run.seed, independent_of_data=independent_of_data
         )
     else:
-        beside = None if checkpoint is None else f"{os.fspath(checkpoint)}.prior"
+        beside = _beside(checkpoint, "prior")
         run = run if run.is_resumed else Run("prior", seed, beside)
         prior = Prior.learn(
             make_model,
@@ -208,6 +247,9 @@ def train_certified(
         checkpoint=checkpoint,
         **shared,
     )
-    return posterior, certify(
-        posterior, prior, rows, delta=delta, delta_mc=delta_mc, attempts=attempts, **shared
-    )
+    beside = _beside(checkpoint, "certify")
+    shared |= {"delta": delta, "delta_mc": delta_mc, "attempts": attempts, "checkpoint": beside}
+    certificate = certify(posterior, prior, rows, **shared)
+    if beside is not None:  # The trained posterior may be certified again, at other deltas.
+        os.remove(beside)
+    return posterior, certificate

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -19,7 +20,7 @@ from fastbdl.models.seeds import derive_seed, resolve_seed, seeded
 from fastbdl.ops.checks import check_count, check_positive
 from fastbdl.pacbayes.audit import check_finite, check_repeatable, check_untrained
 from fastbdl.pacbayes.bounds import check_probability
-from fastbdl.pacbayes.learning import Learner, default_epochs
+from fastbdl.pacbayes.learning import Learner, Recipe, best_recipe, default_recipes
 from fastbdl.pacbayes.runs import Batches, Run
 from fastbdl.pacbayes.scales import group_sizes, own_std
 from fastbdl.pacbayes.seen import hash_rows, unseen_rows
@@ -119,6 +120,8 @@ class Prior:
 
         Give later calls the same `data`, in any order: they leave those rows out. `augment` maps
         each batch of inputs to the one that is trained on. A run resumes from its `checkpoint`.
+        Without `epochs`, on a few thousand rows or fewer, a quarter of the prior's own rows first
+        chooses how much to regularise.
         """
         fraction, rows = check_probability("fraction", fraction), labelled_rows(data)
         count = round(fraction * len(rows))
@@ -139,15 +142,20 @@ class Prior:
         with classifying(start._model, start._mean, rows, run.seed) as classifier:
             seen = hash_rows(classifier, rows)
             batches = Batches(classifier, rows, size, derive_seed(run.seed, "prior"))
-            epochs = epochs or default_epochs(batches.per_epoch)
-            learner = Learner(batches, epochs, lr, augment, derive_seed(run.seed, "steps"))
+            make = partial(Learner, lr=lr, augment=augment, seed=derive_seed(run.seed, "steps"))
+            recipes = [Recipe(epochs)] if epochs else default_recipes(batches.per_epoch)
+            if run.is_resumed:
+                recipes = [r for r in recipes if r.decay == run.saved.get("decay", 1)] or recipes
+            recipe = best_recipe(recipes, batches, make)
+            learner = make(batches, recipe)
             settings: Any = {
-                "epochs": epochs,
+                "epochs": recipe.epochs,
                 "batch_size": size,
                 "lr": lr,
                 "augment": summarise(augment, depth=1),
             }
             settings |= {"data": storage.digest(seen), "model": start.digest()}
+            settings |= {} if recipe.decay == 1 else {"decay": recipe.decay}
             run.complete(learner, settings, progress)
             model = classifier.whole_module(learner.module())
         model.train(start._model.training)

@@ -1,4 +1,4 @@
-"""What both training runs share: batches, progress and checkpoints."""
+"""What long runs share: batches, progress and checkpoints."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any, Protocol
@@ -21,7 +21,7 @@ class Batches:
     """Shuffled batches of prepared rows. The seed and a step's number fix its batch."""
 
     def __init__(self, classifier: Classifier, rows: Rows, size: int, seed: int) -> None:
-        self.classifier, self.rows, self._seed = classifier, rows, seed
+        self.classifier, self.rows, self._size, self._seed = classifier, rows, size, seed
         self.per_epoch = -(-len(rows) // size)
         self._epoch, self._order = -1, list[Tensor]()
         kept: list[tuple[Any, Tensor]] = []
@@ -37,9 +37,18 @@ class Batches:
         shapes = {tuple(t.shape[1:] for t in tensors_in(piece)) for piece in kept}
         self._kept = join_rows(kept) if len(shapes) == 1 else None
 
+    def subset(self, index: Tensor) -> "Batches":
+        return Batches(self.classifier, self.rows.subset(index), self._size, self._seed)
+
     def pieces(self) -> Iterator[tuple[Any, Tensor]]:
         """All the rows, in a few large pieces."""
         return self.classifier.batches(self.rows) if self._kept is None else iter([self._kept])
+
+    def sample(self, count: int) -> Any:
+        """The inputs of at most `count` rows, evenly spaced."""
+        return self._take(
+            torch.arange(0, len(self.rows), -(-len(self.rows) // count), device="cpu")
+        )[0]
 
     def digest(self) -> str:
         return storage.digest([storage.digest(piece) for piece in self.pieces()])
@@ -55,11 +64,14 @@ class Batches:
         return self._order[position]
 
     def __getitem__(self, step: int) -> tuple[Any, Tensor]:
-        index = self.index(step)
+        return self._take(self.index(step))
+
+    def _take(self, index: Tensor) -> tuple[Any, Tensor]:
         if self._kept is None:
             x, y = self.rows.take(index)
             return self.classifier.inputs(x), self.classifier.labels(y)
         x, labels = self._kept
+        index = index.to(labels.device)
         x = x.index_select(0, index) if isinstance(x, Tensor) else select_rows(x, index)
         return x, labels.index_select(0, index)
 
@@ -82,9 +94,9 @@ class Run:
     def __init__(self, kind: str, seed: int | None, path: storage.PathLike | None) -> None:
         self.kind = kind
         self.checkpoint = None if path is None else storage.Checkpoint(path, f"{kind} checkpoint")
-        if seed is None and self.checkpoint is not None:
-            seed = self.checkpoint.settings.get("seed")
-        self.seed = resolve_seed(seed)
+        # The settings of the run that is resumed, with the choices that it made from the data.
+        self.saved = {} if self.checkpoint is None else self.checkpoint.settings
+        self.seed = resolve_seed(self.saved.get("seed") if seed is None else seed)
         self.is_resumed = self.checkpoint is not None and self.checkpoint.state is not None
 
     def complete(self, trainer: Trainer, settings: Mapping[str, Any], progress: bool) -> None:

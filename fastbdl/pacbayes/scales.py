@@ -1,8 +1,10 @@
 """The prior's standard deviations, chosen with the data from a fixed list and paid for.
 
 A choice is a sequence of integers j >= 1, each of which costs log(pi^2 j^2 / 6). The first names a
-scheme, and fixes how many follow; each of the others names a scale of the grid. The weights
-6 / (pi^2 j^2) sum to 1, so a union bound over every choice costs no more than that.
+scheme, and fixes how many follow; each of the others names a scale of the grid. Or the first is
+WITH_UNITS, and is followed by a choice of `units` and then by such a sequence. The weights
+6 / (pi^2 j^2) sum to 1, and no choice is the start of another, so a union bound over every choice
+costs no more than that.
 """
 
 import math
@@ -16,15 +18,22 @@ from torch import Tensor
 from fastbdl.models.layout import Entry
 from fastbdl.models.posterior import GaussianPosterior
 from fastbdl.pacbayes.bounds import gaussian_kl
+from fastbdl.pacbayes.units import Units
 
 # Scheme 1 is `own_std`, with no further choice.
 SCHEMES = ("own", "shared", "by layer", "by tensor")
+WITH_UNITS = len(SCHEMES) + 1
 TOP, BOTTOM = 2.0**3, 2.0**-21
 _LEVELS = 16
 
 
 def index_cost(j: int) -> float:
     return math.log(math.pi**2 * j**2 / 6)
+
+
+def units_indices(units: Units | None) -> tuple[int, ...]:
+    """What a choice starts with, if it has these units."""
+    return () if units is None else (WITH_UNITS, *units.indices)
 
 
 def own_std(prior_mean: Tensor) -> Tensor:
@@ -73,10 +82,11 @@ def spread(scales: Sequence[float], sizes: dict[str, int], like: Tensor) -> Tens
 
 @dataclass(frozen=True)
 class Choice:
-    """Indices, the scales that they name, the prior's (d,) std, and the posterior's KL from it."""
+    """Indices, the scales that they name, the prior's (d,) mean and std, and the KL from it."""
 
     indices: tuple[int, ...]
     scales: dict[str, float]
+    mean: Tensor
     std: Tensor
     kl: float
 
@@ -100,15 +110,33 @@ def choose_scales(posterior: GaussianPosterior, prior_mean: Tensor) -> Choice:
     mean, std, center = (
         t.detach().cpu().double() for t in (posterior.mean, posterior.std, prior_mean)
     )
+    entries = posterior.model.layout.entries
+    plain = _choose(mean, std, center, entries)
+    if not posterior.prior_units:
+        return plain
+    # The KL is the same in any units.
+    units = Units.read(posterior.prior_units, entries)
+    gains = units.gains(entries, mean)
+    inner = _choose(mean / gains, std / gains, center, entries)
+    indices, scales = units_indices(units) + inner.indices, inner.scales | units.describe(entries)
+    fitted = Choice(indices, scales, gains * center, gains * inner.std, inner.kl)
+    return min(plain, fitted, key=_price)
+
+
+def _price(choice: Choice) -> float:
+    return choice.kl + choice.cost
+
+
+def _choose(mean: Tensor, std: Tensor, center: Tensor, entries: Sequence[Entry]) -> Choice:
     own, moments = own_std(center), (mean - center).square() + std.square()
-    best = Choice((1,), {}, own, float(gaussian_kl(mean, std, center, own)))
+    best = Choice((1,), {}, center, own, float(gaussian_kl(mean, std, center, own)))
     for j, scheme in enumerate(SCHEMES[1:], 2):
-        sizes = group_sizes(posterior.model.layout.entries, scheme)
+        sizes = group_sizes(entries, scheme)
         parts = moments.split(list(sizes.values()))
         indices = [_best_index(float(part.mean()), len(part)) for part in parts]
         scales = list(map(grid_scale, indices))
         prior_std = spread(scales, sizes, mean)
         kl = float(gaussian_kl(mean, std, center, prior_std))
-        choice = Choice((j, *indices), dict(zip(sizes, scales, strict=True)), prior_std, kl)
-        best = min(best, choice, key=lambda each: each.kl + each.cost)
+        named = dict(zip(sizes, scales, strict=True))
+        best = min(best, Choice((j, *indices), named, center, prior_std, kl), key=_price)
     return best

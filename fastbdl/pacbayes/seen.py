@@ -9,20 +9,19 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from fastbdl.models.classifier import Classifier
-from fastbdl.models.data import Rows, move
+from fastbdl.models.data import Rows
 from fastbdl.models.tracing import tensors_in
 
 
 def hash_rows(classifier: Classifier, rows: Rows) -> Tensor:
     """(n,) int64: a hash of each row as the model receives it, whatever its shape or dtype was."""
     digests: list[bytes] = []
-    like = classifier.like.new_empty(0, device="cpu")
     # A custom collate function may pad a row to fit the others in its batch.
     for x, y in rows.batches(1024 if rows.collate is default_collate else 1):
         columns = [
             # Adding zero turns -0.0 into 0.0.
             (column + 0.0 if column.is_floating_point() else column.long()).reshape(len(column), -1)
-            for column in (*tensors_in(move(x, like)), classifier.labels(y).cpu())
+            for column in map(Tensor.cpu, (*tensors_in(classifier.cast(x)), classifier.labels(y)))
         ]
         table = np.hstack([column.contiguous().numpy().view(np.uint8) for column in columns])
         digests += (hashlib.sha256(row.data).digest()[:8] for row in table)

@@ -49,8 +49,8 @@ def bound_progress(
 
 def posterior_against_prior(posterior: GaussianPosterior, prior: Prior) -> Figure:
     """By layer, how far the means and the stds have moved, in units of the prior's std."""
-    layers, center = prior.layer_sizes(), prior.mean.cpu().double()
-    scale = choose_scales(posterior, center).std
+    layers, choice = prior.layer_sizes(), choose_scales(posterior, prior.mean)
+    center, scale = choice.mean, choice.std
     mean, std = (tensor.detach().cpu().double() for tensor in (posterior.mean, posterior.std))
     parts = [tensor.split(list(layers.values())) for tensor in (mean, std, center, scale)]
     figure, panels = _panels(len(layers), 2, width=3.2)

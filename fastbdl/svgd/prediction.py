@@ -6,10 +6,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from fastbdl.models.data import Rows, as_rows, split_batch
 from fastbdl.models.layout import required_inputs
 from fastbdl.models.particles import Particles
+from fastbdl.models.routes import InputError
 from fastbdl.models.tracing import tensors_in
 from fastbdl.ops.checks import working
 from fastbdl.svgd.likelihoods import NORMALISED, PROBABILITY, SIGMOID
@@ -26,7 +28,7 @@ def predict(particles: Particles, rows: Rows) -> Iterator[tuple[Any, Any, Any]]:
     """For each block of rows: the inputs, the outputs (n, rows, ...) in eval mode, the targets."""
     model, flat = particles.model, particles.flat.detach()
 
-    def take(index: slice) -> tuple[Any, Any]:
+    def take(index: Tensor | slice) -> tuple[Any, Any]:
         columns = rows.columns(index)
         is_row_of_inputs = isinstance(columns, list | tuple) and len(columns) > 1
         if is_row_of_inputs and len(columns) == len(required_inputs(model.layout.module)):
@@ -37,17 +39,29 @@ def predict(particles: Particles, rows: Rows) -> Iterator[tuple[Any, Any, Any]]:
             )
         return split_batch(columns)
 
+    def run(call: Callable[[Tensor, Any], Any], x: Any, start: int, count: int) -> tuple[Any, bool]:
+        """The call's result on a block, and whether its one row had to be given twice."""
+        try:
+            return call(flat, x), False
+        except InputError:
+            if count > 1:
+                raise
+        # A squeeze() in the model has taken the rows' dimension.
+        return call(flat, take(torch.tensor([start, start], device="cpu"))[0]), True
+
     few = min(len(rows), rows.block or 8)
     with model.evaluating():
-        plan = model.plan(flat, take(slice(few))[0])
+        plan = run(model.plan, take(slice(few))[0], 0, few)[0]
         values = max(plan.values, len(flat) * sum(t.numel() for t in tensors_in(plan.output)), 1)
         size = rows.block or max(few, _BLOCK_VALUES * few // values)
         for start in range(0, len(rows), size):
             x, y = take(slice(start, start + size))
+            count = min(size, len(rows) - start)
             with torch.no_grad():
-                outputs = model.forward(flat, x)
-            is_one_row = min(size, len(rows) - start) == 1
-            if is_one_row and isinstance(outputs, Tensor) and outputs.shape[1:2] != (1,):
+                outputs, is_doubled = run(model.forward, x, start, count)
+            if is_doubled:
+                outputs = tree_map_only(Tensor, lambda tensor: tensor[:, :1], outputs)
+            elif count == 1 and isinstance(outputs, Tensor) and outputs.shape[1:2] != (1,):
                 outputs = outputs[:, None]  # A final squeeze() has taken the rows' dimension.
             yield x, outputs, y
 

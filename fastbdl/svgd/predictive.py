@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastbdl.models.data import class_labels, fit_shape, move
+from fastbdl.models.data import as_column, class_labels, fit_shape, move
 from fastbdl.ops.checks import check_count, check_positive
 
 
@@ -49,7 +49,9 @@ class GaussianMixture:
         return ((self.means - self.mean[:, None]).square() + self.noise_std.square()).mean(1).sqrt()
 
     def _target(self, y: Any) -> Tensor:
-        return fit_shape(move(y, self.means), self.means[:, 0].shape).to(self.means.dtype)
+        return fit_shape(move(as_column(y), self.means), self.means[:, 0].shape).to(
+            self.means.dtype
+        )
 
     def _standardised(self, y: Any) -> Tensor:
         return (self._target(y)[:, None] - self.means) / self.noise_std
@@ -133,7 +135,7 @@ class CategoricalMixture:
         return self.log_probs.exp().mean(1)
 
     def _labels(self, y: Any) -> Tensor:
-        classes, y = self.log_probs.shape[-1], move(y, self.log_probs)
+        classes, y = self.log_probs.shape[-1], move(as_column(y), self.log_probs)
         return class_labels(y, 1 if classes == 2 else classes, self.log_probs[:, 0, ..., 0].shape)
 
     def log_likelihood(self, y: Any) -> Tensor:

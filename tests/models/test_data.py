@@ -16,6 +16,11 @@ class Stream(data.IterableDataset):
         return iter(ROWS)
 
 
+class Shuffling(data.Sampler):
+    def __iter__(self):
+        return iter((torch.randperm(9) + 1).tolist())
+
+
 class Negating(DataLoader):
     def __iter__(self):
         return ((-x, y) for x, y in super().__iter__())
@@ -32,6 +37,7 @@ class Negating(DataLoader):
         (Subset(ROWS, SOME) + Subset(ROWS, [0]), [*SOME, 0]),
         (DataLoader(ROWS, 4, shuffle=True, drop_last=True), ALL),
         (DataLoader(ROWS, 2, sampler=data.SubsetRandomSampler(SOME), drop_last=True), SOME),
+        (DataLoader(ROWS, 2, sampler=Shuffling()), ALL[1:]),
         (DataLoader(ROWS, batch_sampler=[[7], [2, 5]]), SOME),
         (DataLoader(list(ROWS), 3, shuffle=True), ALL),
         (DataLoader(Stream(), 4, drop_last=True), ALL),

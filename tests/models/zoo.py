@@ -192,6 +192,7 @@ MODELS = {
     ),
     "embedding": (lambda: nn.Sequential(nn.Embedding(5, 4), mlp()), tokens, UNFUSED),
     "padding_idx": (lambda: nn.Sequential(nn.Embedding(5, 4, padding_idx=0), mlp()), tokens, LOOP),
+    "max_norm": (lambda: nn.Sequential(nn.Embedding(5, 4, max_norm=1.0), mlp()), tokens, LOOP),
     "sparse embedding": (lambda: nn.Embedding(5, 4, sparse=True), tokens, LOOP),
     "weight norm": (changed(lambda m: nn.utils.parametrizations.weight_norm(m[0])), X, UNFUSED),
     "old weight norm": (changed(lambda m: nn.utils.weight_norm(m[0])), X, LOOP),

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 
 from fastbdl import GaussianPosterior, pacbayes
 from fastbdl.backends import errors
+from fastbdl.models import estimators, storage
 from fastbdl.pacbayes import Certificate, Prior, kl_inverse, scales
 from tests.pacbayes.problems import certify, halfspace, learn, mlp, normalised, optimize
 
@@ -247,3 +248,28 @@ certify(posterior, prior, halfspace()).save(sys.argv[1] + "/c.json")
 """
     subprocess.run([sys.executable, "-c", script, tmp_path], check=True, cwd=pytestconfig.rootpath)
     assert Certificate.load(tmp_path / "c.json") == certify(posterior, prior, halfspace())
+
+
+def test_a_stopped_run_resumes_and_refuses_other_inputs(prior, monkeypatch, tmp_path):
+    posterior, (x, y), path = near(prior), halfspace(), tmp_path / "run.pt"
+    expected = certify(posterior, prior, (x, y), seed=5)
+    monkeypatch.setattr(estimators, "_PIECE_WORK", {"cpu": 98 * 400 * 4})
+    monkeypatch.setattr(storage.Checkpoint, "due", lambda self: True)
+    calls, count = [], errors.count_row_errors
+
+    def stop_once(*arguments):
+        calls.append(arguments)
+        if len(calls) == 3:
+            raise KeyboardInterrupt
+        return count(*arguments)
+
+    monkeypatch.setattr(errors, "count_row_errors", stop_once)
+    with pytest.raises(KeyboardInterrupt):
+        certify(posterior, prior, (x, y), seed=5, checkpoint=path)
+    content, same = path.read_bytes(), {"posterior": posterior, "data": (x, y), "seed": None}
+    for change in [{"posterior": near(prior)}, {"data": (x, 1 - y)}, {"seed": 6}, {"passes": 9}]:
+        with pytest.raises(ValueError, match="another run"):
+            certify(prior=prior, checkpoint=path, **same | change)
+    assert path.read_bytes() == content
+    assert certify(prior=prior, checkpoint=path, **same) == expected
+    assert len(calls) == 5 + 1

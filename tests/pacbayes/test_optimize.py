@@ -142,3 +142,8 @@ def test_dress_against_shirt_with_the_defaults(fraction, target):
         assert posterior.estimate_error(test, 10).mean < c.bound
         bounds.append(c.bound)
     assert statistics.median(bounds) <= target
+
+
+def test_train_certified_keeps_its_prior():
+    posterior, c = train(mlp, None, seed=0)
+    assert certify(posterior, posterior.prior, halfspace(), passes=None) == c

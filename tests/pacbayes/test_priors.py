@@ -183,3 +183,17 @@ def test_the_units_of_the_features_do_not_matter():
 def test_bad_fractions(fraction):
     with pytest.raises((TypeError, ValueError), match="fraction must"):
         learn(mlp, halfspace(), fraction)
+
+
+def test_the_default_does_not_memorise_noisy_labels(tmp_path):
+    x = torch.randn(6000, 20)
+    clean = x[:, :3].sum(1) > 0
+    data = x[:2000], (clean ^ (torch.rand(6000) < 0.1))[:2000]
+
+    def make():
+        return nn.Sequential(nn.Linear(20, 64), nn.ReLU(), nn.Linear(64, 2))
+
+    prior, again = (learn(make, data, epochs=None, checkpoint=tmp_path / "run") for _ in "ab")
+    assert torch.equal(prior.mean, again.mean)
+    # A thousand steps with little decay get about 0.17 of these wrong.
+    assert (prior.module()(x[2000:]).argmax(1) != clean[2000:]).float().mean() < 0.1
