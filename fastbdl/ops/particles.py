@@ -72,7 +72,7 @@ def checked(lengthscale: Tensor) -> Tensor:
     """Refuse a bad value inside an op. Reading it would stall a GPU, so there it becomes NaN."""
     least, most = _LENGTHSCALES[lengthscale.dtype]
     if not lengthscale.is_cpu:
-        return lengthscale.where((lengthscale >= least) & (lengthscale <= most), torch.nan)
+        return pairwise.usable_lengthscale(lengthscale, 1.0, 0.0, least, most)
     value = lengthscale.item()
     # NaN passes: it is what the median rule gives for particles that hold one.
     if value < least or value > most:
@@ -94,7 +94,7 @@ def median_rule(x: Tensor, distances: Tensor | None) -> Tensor:
     median = pairwise.median_distance(x, distances)
     factor = (2 * math.log(n)) ** -0.5
     if not x.is_cpu:
-        return checked(torch.where(median == 0, 1.0, median * factor))
+        return pairwise.usable_lengthscale(median, factor, 1.0, *_LENGTHSCALES[x.dtype])
     value = median.item() * factor
     if value == 0 and torch.equal(x[1:], x[:-1]):
         value = 1

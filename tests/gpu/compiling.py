@@ -5,11 +5,13 @@ compiled is what a GPU would be given.
 """
 
 import argparse
+import multiprocessing
 import os
 import re
 import subprocess
 import sys
 import tempfile
+from functools import cache, partial
 
 os.environ["TRITON_INTERPRET"] = "0"
 
@@ -70,26 +72,23 @@ def faults(compiled, chip, spilled):
     yield from product_faults(compiled)
 
 
-def check(found, chip):
-    """Compile these launches, print a line for each distinct kernel, and count the faults."""
+@cache
+def _launches(chip, pattern, quick):
+    found = launches.record(launches.every_kind(), chip)
+    found = [launch for launch in found if re.search(pattern, launch[0].__name__)]
+    return [*{launch[0]: launch for launch in reversed(found)}.values()] if quick else found
+
+
+def check(selection, index):
+    """Compile one launch. Returns the kernel's hash, a line about it, and its faults."""
+    (kernel, grid, args, named), chip = _launches(*selection)[index], selection[0]
     triton.runtime.driver.set_active(AbsentDriver(chip))
-    seen, count = set(), 0
-    for kernel, grid, args, named in found:
-        compiled = kernel.warmup(*args, grid=grid, **named)
-        if compiled.hash in seen:
-            continue
-        seen.add(compiled.hash)
-        registers, spilled = resources(compiled)
-        problems = list(faults(compiled, chip, spilled))
-        count += len(problems)
-        constants = " ".join(f"{name}={value}" for name, value in named.items() if name.isupper())
-        print(
-            f"sm_{chip} {kernel.__name__} {constants}: {registers} registers, "
-            f"{compiled.metadata.shared} shared bytes",
-            *(f"FAULT: {problem}" for problem in problems),
-            flush=True,
-        )
-    return count
+    compiled = kernel.warmup(*args, grid=grid, **named)
+    registers, spilled = resources(compiled)
+    constants = " ".join(f"{name}={value}" for name, value in named.items() if name.isupper())
+    line = f"sm_{chip} {kernel.__name__} {constants}: {registers} registers"
+    line += f", {compiled.metadata.shared} shared bytes"
+    return compiled.hash, line, [*faults(compiled, chip, spilled)]
 
 
 def main():
@@ -97,15 +96,19 @@ def main():
     parser.add_argument("--chips", type=int, nargs="+", choices=SHARED_BYTES, default=SHARED_BYTES)
     parser.add_argument("--kernels", default="", help="only those whose names match this pattern")
     parser.add_argument("--quick", action="store_true", help="one launch of each kernel")
+    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="processes")
     options = parser.parse_args()
-    count = 0
+    seen, count = set(), 0
     for chip in options.chips:
-        found = launches.record(launches.every_kind(), chip)
-        found = [launch for launch in found if re.search(options.kernels, launch[0].__name__)]
-        if options.quick:
-            found = {launch[0]: launch for launch in reversed(found)}.values()
-        count += check(found, chip)
-    print(f"Triton {triton.__version__}: {count} faults")
+        selection = (chip, options.kernels, options.quick)
+        indices = range(len(_launches(*selection)))
+        with multiprocessing.get_context("fork").Pool(options.jobs) as pool:
+            for key, line, problems in pool.imap(partial(check, selection), indices, 4):
+                if key not in seen:
+                    seen.add(key)
+                    count += len(problems)
+                    print(line, *(f"FAULT: {problem}" for problem in problems), flush=True)
+    print(f"Triton {triton.__version__}: {len(seen)} kernels, {count} faults")
     sys.exit(count > 0)
 
 

@@ -4,6 +4,7 @@ Triton compiles a kernel anew for sizes that are 1 or multiples of 16, so each r
 and in round sizes.
 """
 
+from dataclasses import replace
 from functools import partial
 from unittest import mock
 
@@ -25,7 +26,7 @@ def record(calls, chip=90):
 
     with (
         mock.patch.object(KernelInterface, "__getitem__", launcher),
-        mock.patch.object(launching, "has_older_products", return_value=chip < 90),
+        mock.patch.object(launching, "is_hopper", return_value=chip == 90),
     ):
         for call in calls:
             call()
@@ -54,6 +55,7 @@ def elementwise_calls(d):
     yield partial(sampling.sample, meta(d), meta(d), 3, noise)
     yield partial(sampling.noise_dot, meta(3, d), noise)
     yield partial(updates.adam_ascent, *[meta(3, d)] * 4, 0.9, 0.99, 0.1, 1.0, meta(3, d))
+    yield partial(updates.adam_ascent, *[meta(3, d)] * 4, 0.9, 0.99, meta(), meta(), meta(3, d))
 
 
 def network_calls(*widths):
@@ -66,20 +68,28 @@ def network_calls(*widths):
     yield partial(training.surrogate_gradient, gaussian, *arguments)
     arguments = (meta(3, 2, d), meta(d), [d], [0.1], 1.0, (0.1, 0.1), meta(1, 2))
     yield partial(training.update, gaussian, gaussian, *arguments)
-    yield partial(mlp.mlp_cross_entropy, meta(3, d), x, chain, labels)
+    weights, outputs = meta(3, d), meta(3, 100, widths[-1])
+    yield partial(mlp.mlp_cross_entropy, weights, x, chain, labels)
+    # A log-softmax adds to a head's code, so it is left to the round sizes.
+    chain = replace(chain, log_softmax=widths[0] % 16 == 0)
+    yield partial(mlp.mlp_forward, weights, x, chain)
+    yield partial(mlp.mlp_backward, weights, x, chain, outputs)
+    yield partial(mlp.mlp_squared_error, weights, x, chain, outputs[0])
 
 
 def every_kind():
     for d in (1, 4096):
         yield from elementwise_calls(d)
-    for widths in [(1, 7, 2), (784, 20, 4), (13, 50, 1), (784, 600, 600, 12)]:
+    for widths in [(1, 7, 2), (784, 20, 8, 4), (13, 50, 9, 1), (31, 19), (784, 600, 600, 12)]:
         yield from network_calls(*widths)
     # Few columns, few particles, and many of both.
     odd = [(7, 2), (301, 3), (1001, 7), (9, 16833), (31, 101), (301, 16833), (6001, 31)]
     even = [(8192, 2), (16, 2**21), (32, 2**17), (4096, 4096), (8192, 32)]
     for n, d in odd + even:
         yield from pairwise_calls(n, d)
-    yield partial(pairwise.median_distance, meta(100, 64), meta(100, 100))
+    for n in (60, 100, 200):
+        yield partial(pairwise.median_distance, meta(n, 64), meta(n, n))
+    yield partial(pairwise.usable_lengthscale, meta(), 0.5, 1.0, 1e-15, 1e15)
     # Sizes of 1, and sizes that int32 cannot hold.
     for n, d in [(1, 9), (2, 2**31 + 1)]:
         x = meta(n, d)

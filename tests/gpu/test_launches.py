@@ -11,7 +11,7 @@ import torch
 from triton.runtime.jit import KernelInterface
 
 from fastbdl.backends.triton import pairwise
-from fastbdl.backends.triton.launching import SETTINGS
+from fastbdl.backends.triton.launching import PORTABLE, SETTINGS
 from tests.gpu import launches
 from tests.gpu.launches import meta
 
@@ -23,10 +23,9 @@ def found():
 
 
 def test_every_setting_is_among_those_compiled(found):
-    for settings in SETTINGS.values():
+    for settings in [*SETTINGS.values(), *PORTABLE.values()]:
         for setting in settings.values():
-            given = {item for item in setting.items() if item[0] != "older_warps"}
-            assert any(given <= named.items() for *_, named in found), setting
+            assert any(setting.items() <= named.items() for *_, named in found), setting
 
 
 def test_every_kernel_is_among_those_compiled(found):
@@ -66,12 +65,9 @@ def test_buffers_stay_small(n, d):
         assert sum(buffer.nbytes() for buffer in buffers) - x.nbytes < 2**28
 
 
-@pytest.mark.parametrize(
-    "options",
-    [["--chips", "90", "--quick"], pytest.param([], marks=pytest.mark.slow)],
-    ids=["each kernel", "each setting and chip"],
-)
-def test_kernels_compile_with_no_spill_and_no_plain_tf32(options):
+def test_products_compile_with_no_spill_and_no_plain_tf32():
+    """One launch of each kernel that has a product. `make gpu-compile` checks everything."""
+    options = ["--chips", "90", "--quick", "--jobs", "1", "--kernels", "gram|_forces|sweep|weight"]
     # A process that has loaded the interpreter cannot compile.
     command = [sys.executable, "-m", "tests.gpu.compiling", *options]
     result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from fastbdl import ops
+from fastbdl.backends import pairwise as primitives
 from fastbdl.backends.triton import median, pairwise
 from tests.ops import clouds, truth
 from tests.ops.test_drop_in import assert_gradients
@@ -51,11 +52,18 @@ def test_panels_of_rows_and_spans_of_columns(gpu, monkeypatch):
     assert math.isclose(result, truth.stein_discrepancy(x, score, 0.7), rel_tol=1e-4)
 
 
-def test_a_particle_that_is_not_finite_among_many(gpu):
-    x = clouds.gaussian(130, 9).to(gpu)
+def test_a_particle_that_is_not_finite_among_many(counted):
+    x = clouds.gaussian(130, 9).to(counted)
     x[129, 4] = math.inf
     assert ops.svgd_direction(x[60:], x[60:], lengthscale=1.0).isnan().all()
     assert ops.median_lengthscale(x).isnan()
+
+
+@pytest.fixture
+def counted(gpu, monkeypatch):
+    """Has the median counted in passes at sizes that the interpreter can afford."""
+    monkeypatch.setattr(median, "_FEW", 128)
+    return gpu
 
 
 def assert_median(x):
@@ -63,27 +71,27 @@ def assert_median(x):
 
 
 @pytest.mark.parametrize("cloud", [integers, lattice, mostly_equal, gap])
-def test_counted_median_among_ties_and_gaps(gpu, cloud):
-    assert_median(cloud(144).to(gpu))
+def test_counted_median_among_ties_and_gaps(counted, cloud):
+    assert_median(cloud(144).to(counted))
 
 
-def test_counted_median_between_the_last_zero_and_the_first_positive(gpu):
+def test_counted_median_between_the_last_zero_and_the_first_positive(counted):
     # 78 * 77 / 2 + 66 * 65 / 2 of the pairs are equal rows: exactly half.
-    assert_median((torch.arange(144, device=gpu) < 78).float()[:, None] * 3)
+    assert_median((torch.arange(144, device=counted) < 78).float()[:, None] * 3)
 
 
 @pytest.mark.parametrize("d", [5, 12, 64], ids=["differences", "products", "stored"])
-def test_counted_median_from_each_source(gpu, d):
-    assert_median(torch.randint(30, (131, d), device=gpu).float())
+def test_counted_median_from_each_source(counted, d):
+    assert_median(torch.randint(30, (131, d), device=counted).float())
 
 
-def test_counted_median_in_the_older_chips_tiles(gpu, monkeypatch):
-    monkeypatch.setattr("fastbdl.backends.triton.launching.has_older_products", lambda _: True)
-    assert_median(torch.randint(30, (129, 9), device=gpu).float())
+def test_counted_median_in_the_older_chips_tiles(counted, monkeypatch):
+    monkeypatch.setattr("fastbdl.backends.triton.launching.is_hopper", lambda _: False)
+    assert_median(torch.randint(30, (129, 9), device=counted).float())
 
 
 @pytest.mark.parametrize("guess", [0.0, 3e38], ids=["too low", "too high"])
-def test_a_bracket_that_misses_costs_only_passes(gpu, monkeypatch, guess):
+def test_a_bracket_that_misses_costs_only_passes(counted, monkeypatch, guess):
     launch = median.launch
 
     def misled(kernel, grid, *args, **constants):
@@ -92,7 +100,7 @@ def test_a_bracket_that_misses_costs_only_passes(gpu, monkeypatch, guess):
         launch(kernel, grid, *args, **constants)
 
     monkeypatch.setattr(median, "launch", misled)
-    assert_median(integers(130).to(gpu))
+    assert_median(integers(130).to(counted))
 
 
 def test_a_draft_is_redone_where_it_left_pairs_out(gpu, monkeypatch):
@@ -102,3 +110,17 @@ def test_a_draft_is_redone_where_it_left_pairs_out(gpu, monkeypatch):
     assert (
         truth.direction_error(ops.svgd_direction(x, score, lengthscale=1.0), x, score, 1.0) <= 1e-5
     )
+
+
+@pytest.mark.parametrize(
+    ("value", "expected"), [(3, 1.5), (0, 7), (-1, math.nan), (30, math.nan), (math.nan, math.nan)]
+)
+def test_a_lengthscale_out_of_range_becomes_nan(device, value, expected):
+    value = torch.tensor(float(value), device=device)
+    result = primitives.usable_lengthscale(value, 0.5, 7.0, 0.1, 10.0)
+    assert result.item() == pytest.approx(expected, nan_ok=True)
+
+
+@pytest.mark.parametrize("n", [2, 3, 32, 33, 65, 129, 256])
+def test_median_of_few(gpu, n):
+    assert_median(torch.randn(n, 2, device=gpu))

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from fastbdl.backends.native import run
+from fastbdl.backends.reference.pairwise import usable_lengthscale as usable_lengthscale
 
 
 def _number(lengthscale: Tensor | None) -> float | None:

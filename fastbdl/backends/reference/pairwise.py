@@ -226,6 +226,14 @@ def stein_sum(
     return sum((chunk.sum(dtype=trace.dtype) for chunk in chunks), trace)
 
 
+def usable_lengthscale(
+    value: Tensor, factor: float, at_zero: float, least: float, most: float
+) -> Tensor:
+    """0-d: value * factor, or `at_zero` for 0; NaN if that is not between `least` and `most`."""
+    scale = torch.where(value == 0, at_zero, value * factor)
+    return scale.where((scale >= least) & (scale <= most), torch.nan)
+
+
 def _upper_values(x: Tensor, distances: Tensor | None) -> Iterator[Tensor]:
     for i, j, tile in _distance_tiles(x, distances):
         values = tile[torch.ones_like(tile, dtype=torch.bool).triu_(1)] if i == j else tile

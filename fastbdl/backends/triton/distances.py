@@ -103,7 +103,7 @@ def fill_matrix(
     other = x if y is None else y
     (n, d), m = x.shape, len(other)
     direct = d <= DIRECT_COLUMNS
-    setting = pick("direct_distances", d) if direct else pick("gram", max(n, m))
+    setting = pick("direct_distances", x, d) if direct else pick("gram", x, max(n, m))
     tiles = ceil_div(n, setting["TILE"]) * ceil_div(m, setting["TILE"])
     if direct:
         launch(_direct_distances, (tiles,), x, other, lengthscale, out, n, m, d, **setting)
@@ -117,7 +117,7 @@ def fill_matrix(
         SYMMETRIC=y is None, SAME=y is None and tiles == 1, **setting,
     )  # fmt: skip
     if splits > 1:
-        setting = pick("add_splits", splits)
+        setting = pick("add_splits", x)
         grid = (ceil_div(n * m, setting["BLOCK"]),)
         launch(_add_splits, grid, parts, lengthscale, out, splits, n * m, **setting)
     return out

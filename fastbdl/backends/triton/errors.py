@@ -12,7 +12,7 @@ from fastbdl.backends.chain import Activation, Chain
 from fastbdl.backends.noise import Noise
 from fastbdl.backends.reference.errors import mistakes
 from fastbdl.backends.triton.launching import WORKSPACE, ceil_div
-from fastbdl.backends.triton.network import VECTOR, Sweep, plan
+from fastbdl.backends.triton.network import VECTOR, Head, Sweep, plan
 from fastbdl.backends.triton.sampling import fill
 
 
@@ -25,9 +25,9 @@ def count_errors(
     space = mean.new_empty(step, VECTOR * ceil_div(d, VECTOR))
     for k in range(0, draws, step):
         weights = fill(space[: draws - k, :d], mean, std, noise.shift(k))
-        for networks, rows in layout.blocks(len(weights), len(x)):
-            wrong = mistakes(Sweep(layout, weights[networks], x[rows]).outputs, labels[rows])
-            counts[k : k + step][networks].add_(wrong.sum(1))
+        for networks, rows in layout.blocks(weights, len(x), False):
+            head = Head("errors", labels[rows], counts=counts[k : k + step][networks])
+            Sweep(layout, weights[networks], x[rows], head)
     return counts
 
 
@@ -56,7 +56,9 @@ def count_row_errors(
             e = e.view(count, units, len(rows))
             h = x.new_empty(count, len(rows), first.outputs)
             h = first.activate(torch.addcmul(center, spread, e[:, : first.outputs].mT, out=h))
-            if rest is not None:
-                h = Sweep(rest, mean.expand(count, -1), h, variance, e[:, first.outputs :]).outputs
-            total += mistakes(h, targets).sum()
+            if rest is None:
+                total += mistakes(h, targets).sum()
+            else:
+                head = Head("errors", targets, counts=total.expand(count))
+                Sweep(rest, mean.expand(count, -1), h, head, variance, e[:, first.outputs :])
     return total

@@ -1,8 +1,8 @@
 """The table of launch settings, and the one place where kernels are launched.
 
-Every setting fits sm_80, sm_89 and sm_90 with no spill, which `make gpu-compile` checks. Before
-sm_90 a product keeps both its operands in registers, so some settings name "older_warps" to share a
-tile among more threads there.
+`SETTINGS` were tuned on an H100. Other chips have less shared memory, or keep both operands of a
+product in registers, so they take smaller tiles from `PORTABLE`. `make gpu-compile` checks that
+every setting fits its chips with no spill.
 """
 
 from functools import cache, lru_cache
@@ -16,24 +16,31 @@ Setting = dict[str, int]
 PROGRAMS = 1024  # this many fill any of those chips several times over
 WORKSPACE = 2**25  # float32 values in a temporary buffer
 
-_FORCES = {"ROWS": 64, "DEPTH": 16, "num_stages": 2}
-_WARPS = {"num_warps": 4, "older_warps": 8}
+_FORCES = {"ROWS": 64, "DEPTH": 16, "num_warps": 4, "num_stages": 2}
+_LAYERS = {"ROWS": 64, "DEPTH": 16, "LAST_UNITS": 0, "num_warps": 4, "num_stages": 3}
+_NARROW = {"ROWS": 64, "DEPTH": 16, "LAST_UNITS": 16, "num_warps": 4, "num_stages": 2}
+_DIRECT_COUNTS = {
+    2: {"WIDTH": 2, "ROWS": 16, "TILE": 128, "DEPTH": 0, "num_warps": 4, "num_stages": 1},
+    8: {"WIDTH": 8, "ROWS": 8, "TILE": 128, "DEPTH": 0, "num_warps": 4, "num_stages": 1},
+}
+_SMALL_GRAMS = {
+    16: {"TILE": 16, "DEPTH": 32, "num_warps": 2, "num_stages": 3},
+    32: {"TILE": 32, "DEPTH": 32, "num_warps": 4, "num_stages": 3},
+}
 
 # For each job, the setting that serves sizes up to each key. The last also serves larger ones.
 SETTINGS: dict[str, dict[int, Setting]] = {
     # By the number of particles.
-    "gram": {
-        16: {"TILE": 16, "DEPTH": 32, "num_warps": 2, "num_stages": 3},
-        32: {"TILE": 32, "DEPTH": 32, "num_warps": 4, "num_stages": 3},
-        64: _WARPS | {"TILE": 64, "DEPTH": 16, "num_stages": 3},
-    },
+    "gram": _SMALL_GRAMS | {64: {"TILE": 64, "DEPTH": 16, "num_warps": 4, "num_stages": 3}},
     "few_forces": {
         16: {"TILE": 16, "COLUMNS": 64, "num_warps": 4, "num_stages": 3},
         32: {"TILE": 32, "COLUMNS": 16, "num_warps": 4, "num_stages": 3},
     },
     "median_of_few": {
-        32: {"TILE": 32, "num_warps": 4},
-        128: {"TILE": 128, "num_warps": 16},
+        32: {"PAIRS": 512, "num_warps": 1},
+        64: {"PAIRS": 2048, "num_warps": 8},
+        128: {"PAIRS": 8192, "num_warps": 16},
+        256: {"PAIRS": 32768, "num_warps": 16},
     },
     # By the number of columns. WIDTH of them are held in registers, and 0 stands for products.
     "direct_distances": {
@@ -45,26 +52,23 @@ SETTINGS: dict[str, dict[int, Setting]] = {
         4: {"WIDTH": 4, "ROWS": 16, "DEPTH": 32, "num_warps": 4, "num_stages": 1},
         8: {"WIDTH": 8, "ROWS": 16, "DEPTH": 32, "num_warps": 4, "num_stages": 1},
     },
-    "count_window": {
-        2: {"WIDTH": 2, "ROWS": 16, "TILE": 128, "DEPTH": 0, "num_warps": 4, "num_stages": 1},
-        8: {"WIDTH": 8, "ROWS": 8, "TILE": 128, "DEPTH": 0, "num_warps": 4, "num_stages": 1},
-        9: {"WIDTH": 0, "ROWS": 64, "TILE": 64, "DEPTH": 16, "num_warps": 4, "num_stages": 2},
-    },
+    "count_window": _DIRECT_COUNTS
+    | {9: {"WIDTH": 0, "ROWS": 64, "TILE": 64, "DEPTH": 16, "num_warps": 4, "num_stages": 2}},
     "normals": {
         256: {"DRAWS": 16, "BLOCKS": 16, "num_warps": 4},
         1024: {"DRAWS": 1, "BLOCKS": 256, "num_warps": 4},
     },
     # By the outputs of the widest layer.
+    "narrow_layers": {32: _NARROW | {"UNITS": 32}, 64: _NARROW | {"UNITS": 64}},
     "layers": {
-        32: {"ROWS": 64, "UNITS": 32, "DEPTH": 16, "num_warps": 4, "num_stages": 3},
-        64: {"ROWS": 128, "UNITS": 64, "DEPTH": 16, "num_warps": 8, "num_stages": 3},
+        32: _LAYERS | {"UNITS": 32},
+        64: _LAYERS | {"ROWS": 128, "UNITS": 64, "num_warps": 8},
     },
     # For any size.
-    "product_forces": {0: _FORCES | _WARPS | {"COLUMNS": 32, "DRAFT": 0}},
-    "draft_forces": {0: _FORCES | _WARPS | {"COLUMNS": 64, "DRAFT": 1}},
-    "older_count_window": {0: {"WIDTH": 0, "ROWS": 32, "TILE": 32, "DEPTH": 16, "num_warps": 4}},
-    "drawn_layers": {0: {"ROWS": 64, "UNITS": 32, "DEPTH": 16, "num_warps": 4, "num_stages": 2}},
-    "weight_gradients": {0: _WARPS | {"TILE": 64, "DEPTH": 16, "num_stages": 3}},
+    "product_forces": {0: _FORCES | {"COLUMNS": 32, "DRAFT": 0}},
+    "draft_forces": {0: _FORCES | {"COLUMNS": 64, "DRAFT": 1}},
+    "drawn_layers": {0: _LAYERS | {"UNITS": 32, "num_stages": 2}},
+    "weight_gradients": {0: {"TILE": 64, "DEPTH": 16, "num_warps": 4, "num_stages": 3}},
     "update": {0: {"BLOCK": 1024, "num_warps": 8}},
     "add_splits": {0: {"SPLITS": 64, "BLOCK": 32, "num_warps": 4}},
     "sample_pairs": {0: {"PAIRS": 512, "DEPTH": 8, "num_warps": 8}},
@@ -72,10 +76,26 @@ SETTINGS: dict[str, dict[int, Setting]] = {
     "narrow_window": {0: {"BLOCK": 4096, "num_warps": 16}},
 }
 
+PORTABLE: dict[str, dict[int, Setting]] = {
+    "gram": _SMALL_GRAMS | {64: {"TILE": 64, "DEPTH": 16, "num_warps": 8, "num_stages": 3}},
+    "count_window": _DIRECT_COUNTS
+    | {9: {"WIDTH": 0, "ROWS": 32, "TILE": 32, "DEPTH": 16, "num_warps": 4}},
+    "product_forces": {0: _FORCES | {"COLUMNS": 32, "DRAFT": 0, "num_warps": 8}},
+    "draft_forces": {0: _FORCES | {"COLUMNS": 64, "DRAFT": 1, "num_warps": 8}},
+    "weight_gradients": {0: {"TILE": 64, "DEPTH": 16, "num_warps": 8, "num_stages": 3}},
+}
 
-def pick(job: str, size: int = 0) -> Setting:
-    """The setting of a job at this size."""
-    for most, setting in SETTINGS[job].items():
+
+@cache
+def is_hopper(device: torch.device) -> bool:
+    """Whether a device takes `SETTINGS` alone, as the interpreter does."""
+    return device.type != "cuda" or torch.cuda.get_device_capability(device)[0] == 9
+
+
+def pick(job: str, like: Tensor, size: int = 0) -> Setting:
+    """The setting of a job at this size, on this tensor's device."""
+    table = PORTABLE if job in PORTABLE and not is_hopper(like.device) else SETTINGS
+    for most, setting in table[job].items():
         if size <= most:
             return setting
     return setting
@@ -94,11 +114,6 @@ def split_span(length: int, programs: int, step: int, most: int) -> int:
     return min(most, step * ceil_div(length, step * parts))
 
 
-@cache
-def has_older_products(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) < (9, 0)
-
-
 def _kind(arg: Any) -> Any:
     """All that Triton may specialise a kernel on, in an argument that is not an int."""
     return (arg.dtype, arg.data_ptr() % 16) if isinstance(arg, Tensor) else type(arg)
@@ -107,9 +122,6 @@ def _kind(arg: Any) -> Any:
 def _compile_and_run(
     kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], constants: dict[str, Any]
 ) -> Any:
-    warps = constants.pop("older_warps", None)
-    if warps and has_older_products(args[0].device):
-        constants["num_warps"] = warps
     # Left to itself, the assembler spills a few registers to fit one more program.
     constants.setdefault("maxnreg", min(255, 2048 // constants["num_warps"]))
     with torch.cuda.device_of(args[0]):

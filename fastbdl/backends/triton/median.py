@@ -12,7 +12,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastbdl.backends.triton import launching
 from fastbdl.backends.triton.distances import fill_matrix
 from fastbdl.backends.triton.launching import PROGRAMS, SETTINGS, ceil_div, launch, pick
 from fastbdl.backends.triton.tiles import (
@@ -62,14 +61,15 @@ def _store_median(out, lower, upper, zeros, pairs, top):
 
 @triton.jit
 def _select(keys, first_rank, second_rank):
-    """The keys of two ranks, among fewer than 2^15, found a bit at a time."""
+    """The keys of two ranks, among at most 2^15, found a bit at a time."""
     first, second = tl.full((), 0, tl.int32), tl.full((), 0, tl.int32)
     bit = tl.full((), 1 << 30, tl.int32)
     for _ in range(31):
         # Both counts share one reduction, which is what a step costs.
-        below = tl.sum((keys < first + bit).to(tl.int32) + tl.where(keys < second + bit, 65536, 0))
-        first += tl.where(below % 65536 <= first_rank, bit, 0)
-        second += tl.where(below // 65536 <= second_rank, bit, 0)
+        marks = (keys < first + bit).to(tl.int32) + tl.where(keys < second + bit, 65536, 0)
+        below = tl.sum(marks.to(tl.uint32))
+        first += tl.where((below & 65535).to(tl.int32) <= first_rank, bit, 0)
+        second += tl.where((below >> 16).to(tl.int32) <= second_rank, bit, 0)
         bit = bit >> 1
     return first, second
 
@@ -84,12 +84,12 @@ def _open_window(state, low, high, bits):
 
 
 @triton.jit(do_not_specialize=["n"])
-def _median_of_few(distances, out, n, TILE: tl.constexpr):
-    """The median of sqrt(distances[i, j]) over i < j, for n <= TILE."""
-    entry = tl.arange(0, TILE * TILE)
-    i, j = entry // TILE, entry % TILE
-    inside = (i < j) & (j < n)
-    keys = _keys(tl.load(distances + i * n + j, inside, 0.0), inside)
+def _median_of_few(distances, out, n, PAIRS: tl.constexpr):
+    """The median of sqrt(distances[i, j]) over the pairs i != j, of which there are few."""
+    # On a circle, each row pairs with its next, then with its next but one, and so on.
+    pair = tl.arange(0, PAIRS)
+    i, inside = pair % n, pair < n * (n - 1) // 2
+    keys = _keys(tl.load(distances + i * n + (i + 1 + pair // n) % n, inside, 0.0), inside)
     zeros, pairs = tl.sum((keys == 0).to(tl.int32), 0), n * (n - 1) // 2
     lower_rank, upper_rank = _middle_ranks(zeros, pairs)
     lower, upper = _select(keys, lower_rank, upper_rank)
@@ -240,25 +240,39 @@ def median_distance(x: Tensor, distances: Tensor | None) -> Tensor:
     if n <= _FEW:
         if distances is None:
             distances = fill_matrix(x, None, None, x.new_empty(n, n))
-        launch(_median_of_few, (1,), distances, out, n, **pick("median_of_few", n))
+        launch(_median_of_few, (1,), distances, out, n, **pick("median_of_few", x, n))
         return out
 
     # With more bins one pass is usually enough, and with more pairs they are worth scanning.
     bits = min(max(2 * n.bit_length() - 12, 16), 21)
     states = x.new_zeros(_PASSES, _BINS.value + 2**bits, dtype=torch.int64).unbind()
-    sampling, bracket = pick("sample_pairs"), pick("bracket")
+    sampling, bracket = pick("sample_pairs", x), pick("bracket", x)
     sample = x.new_empty(bracket["SAMPLES"])
     grid = (len(sample) // sampling["PAIRS"],)
     launch(_sample_pairs, grid, x, distances, sample, n, d, **sampling)
     launch(_bracket, (1,), sample, states[0], bits, **bracket)
 
-    setting = pick("count_window", d if distances is None else 0)
-    if setting["WIDTH"] == 0 and launching.has_older_products(x.device):
-        setting = pick("older_count_window")
+    setting = pick("count_window", x, d if distances is None else 0)
+    narrowing = pick("narrow_window", x)
     bands = ceil_div(n, setting["ROWS"])
     splits = min(ceil_div(n, 4 * setting["TILE"]), ceil_div(2 * PROGRAMS, bands))
     # The last pass always ends the search, so the window it is given to open is never opened.
     for state, following in zip(states, (*states[1:], states[0]), strict=True):
         launch(_count_window, (bands, splits), x, distances, state, n, d, **setting)
-        launch(_narrow_window, (1,), state, following, out, n, bits, **pick("narrow_window"))
+        launch(_narrow_window, (1,), state, following, out, n, bits, **narrowing)
+    return out
+
+
+@triton.jit
+def _usable_lengthscale(value, out, factor, at_zero, least, most):
+    given = tl.load(value)
+    scale = tl.where(given == 0, at_zero, given * factor)
+    tl.store(out, tl.where((scale >= least) & (scale <= most), scale, float("nan")))
+
+
+def usable_lengthscale(
+    value: Tensor, factor: float, at_zero: float, least: float, most: float
+) -> Tensor:
+    out = torch.empty_like(value)
+    launch(_usable_lengthscale, (1,), value, out, factor, at_zero, least, most, num_warps=1)
     return out

@@ -1,81 +1,58 @@
-"""The fused MLP primitives in Triton. `reference/mlp.py` defines them.
-
-The layers are kernels. The losses touch only the few outputs, so they are torch ops.
-"""
-
-from collections.abc import Callable
+"""The fused MLP primitives in Triton. `reference/mlp.py` defines them."""
 
 import torch
 from torch import Tensor
 
 from fastbdl.backends.chain import Chain
-from fastbdl.backends.triton.network import Sweep, plan
+from fastbdl.backends.triton.network import Head, Sweep, plan
 
 
-def _differentiate(
-    weights: Tensor,
-    x: Tensor,
-    chain: Chain,
-    log_softmax: bool,
-    slope: Callable[[Tensor, slice, slice], Tensor],
-) -> Tensor:
-    """The gradient in the weights, from slope(outputs, particles, rows), that in the outputs."""
+def _part(target: Tensor, particles: slice, rows: slice) -> Tensor:
+    return target[particles, rows] if target.ndim == 3 else target[rows]
+
+
+def _differentiate(weights: Tensor, x: Tensor, chain: Chain, head: Head) -> tuple[Tensor, Tensor]:
+    """The head's losses, if it has any, and the gradient in the weights."""
     layout, grad = plan(chain, x.device), torch.empty_like(weights)
-    for particles, rows in layout.blocks(len(weights), len(x)):
-        sweep = Sweep(layout, weights[particles], x[rows], training=True)
-        outputs = sweep.outputs.log_softmax(2) if log_softmax else sweep.outputs
-        upstream = slope(outputs, particles, rows)
-        if log_softmax:
-            upstream = upstream.addcmul(outputs.exp(), upstream.sum(-1, keepdim=True), value=-1)
-        sweep.backward(upstream)
+    blocks = layout.blocks(weights, x.shape[0], True)
+    if len(blocks) == 1:  # Slicing would take as long as a small network does.
+        sweep = Sweep(layout, weights, x, head, training=True)
+        sweep.write_gradient(grad)
+        return grad.new_empty(0) if sweep.losses is None else sweep.losses.sum(1), grad
+    assert head.target is not None
+    losses = weights.new_zeros(len(weights))
+    for particles, rows in blocks:
+        part = head._replace(target=_part(head.target, particles, rows))
+        sweep = Sweep(layout, weights[particles], x[rows], part, training=True)
         sweep.write_gradient(grad[particles], add=rows.start > 0)
-        del sweep, outputs  # or two blocks' buffers would be held at once
-    return grad
+        if sweep.losses is not None:
+            losses[particles].add_(sweep.losses.sum(1))
+        del sweep  # or two blocks' buffers would be held at once
+    return losses, grad
 
 
-@torch.no_grad()
 def mlp_forward(weights: Tensor, x: Tensor, chain: Chain) -> Tensor:
-    layout, out = plan(chain, x.device), x.new_empty(len(weights), len(x), chain.outputs)
-    for particles, rows in layout.blocks(len(weights), len(x)):
-        out[particles, rows] = Sweep(layout, weights[particles], x[rows]).outputs
-    return out.log_softmax(2) if chain.log_softmax else out
+    layout, out = plan(chain, x.device), x.new_empty((weights.shape[0], x.shape[0], chain.outputs))
+    for particles, rows in layout.blocks(weights, x.shape[0], False):
+        head = Head("outputs", out[particles, rows], chain.log_softmax)
+        Sweep(layout, weights[particles], x[rows], head)
+    return out
 
 
-@torch.no_grad()
 def mlp_backward(weights: Tensor, x: Tensor, chain: Chain, grad_output: Tensor) -> Tensor:
-    return _differentiate(
-        weights,
-        x,
-        chain,
-        chain.log_softmax,
-        lambda _, particles, rows: grad_output[particles, rows],
-    )
+    return _differentiate(weights, x, chain, Head("given", grad_output, chain.log_softmax))[1]
 
 
-@torch.no_grad()
 def mlp_squared_error(
     weights: Tensor, x: Tensor, chain: Chain, target: Tensor
 ) -> tuple[Tensor, Tensor]:
-    losses, share = weights.new_zeros(len(weights)), 1 / target.numel()
-
-    def slope(outputs: Tensor, particles: slice, rows: slice) -> Tensor:
-        error = outputs - target[rows]
-        losses[particles].add_(error.square().sum((1, 2)), alpha=share)
-        return error.mul_(2 * share)
-
-    return losses, _differentiate(weights, x, chain, chain.log_softmax, slope)
+    head = Head("squared error", target, chain.log_softmax, 1 / target.numel())
+    return _differentiate(weights, x, chain, head)
 
 
-@torch.no_grad()
 def mlp_cross_entropy(
     weights: Tensor, x: Tensor, chain: Chain, labels: Tensor
 ) -> tuple[Tensor, Tensor]:
-    losses, share = weights.new_zeros(len(weights)), 1 / len(labels)
-
-    def slope(outputs: Tensor, particles: slice, rows: slice) -> Tensor:
-        index = labels[rows, None]
-        own = outputs.gather(2, index.expand(len(outputs), -1, -1))
-        losses[particles].sub_(own.sum((1, 2)), alpha=share)
-        return outputs.new_zeros(outputs.shape[1:]).scatter_(1, index, -share)
-
-    return losses, _differentiate(weights, x, chain, True, slope)
+    return _differentiate(
+        weights, x, chain, Head("cross-entropy", labels, True, 1 / labels.numel())
+    )

@@ -1,17 +1,18 @@
 """Runs the kernels of `layers.py` on one block of particles and rows, and owns their buffers."""
 
 import struct
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fastbdl.backends.chain import Chain
-from fastbdl.backends.triton import layers
+from fastbdl.backends.triton import launching, layers
 from fastbdl.backends.triton.launching import (
     PROGRAMS,
+    SETTINGS,
     WORKSPACE,
     ceil_div,
     launch,
@@ -21,6 +22,7 @@ from fastbdl.backends.triton.launching import (
 
 VECTOR = layers.VECTOR.value
 _FUSED_WEIGHTS = 2**17  # one program gets through this many in about the time of a few launches
+_NARROW_OUTPUTS = min(each["LAST_UNITS"] for each in SETTINGS["narrow_layers"].values())
 _LEAST_SPAN, _MOST_SPAN = 512, 4096  # rows in one sum of a gradient
 
 
@@ -37,13 +39,40 @@ class Plan:
     used: int  # entries of the flat vector, counted once for each layer that uses them
     aligned: bool
 
-    def blocks(self, n: int, rows: int) -> Iterator[tuple[slice, slice]]:
+    def is_narrow(self, like: Tensor, drawn: bool, training: bool) -> bool:
+        """Whether a tile of rows can go from layer to layer in registers."""
+        return (
+            len(self.chain.layers) > 1
+            and self.widest <= max(SETTINGS["narrow_layers"])
+            and self.chain.outputs <= _NARROW_OUTPUTS
+            and not (drawn and training)
+            and launching.is_hopper(like.device)
+        )
+
+    def blocks(self, weights: Tensor, rows: int, training: bool) -> list[tuple[slice, slice]]:
         """Ranges of particles and rows whose buffers each fit the workspace."""
-        height = min(rows, max(1, WORKSPACE // self.width))
-        count = max(1, WORKSPACE // (self.width * height))
-        for i in range(0, n, count):
-            for row in range(0, rows, height):
-                yield slice(i, i + count), slice(row, row + height)
+        is_brief = not training and self.is_narrow(weights, False, False)
+        width = self.width - self.place * is_brief
+        height = min(rows, max(1, WORKSPACE // width))
+        count = max(1, WORKSPACE // (width * height))
+        return [
+            (slice(i, i + count), slice(row, row + height))
+            for i in range(0, weights.shape[0], count)
+            for row in range(0, rows, height)
+        ]
+
+
+class Head(NamedTuple):
+    """What to do with the outputs; `heads.py` lists the kinds. Tensors may lead with particles."""
+
+    kind: str | None = None
+    target: Tensor | None = None
+    log_softmax: bool = False
+    share: float = 1.0
+    counts: Tensor | None = None
+
+
+_NO_HEAD = Head()
 
 
 @cache  # Never evicted, because a CUDA graph may hold the table's address.
@@ -77,7 +106,8 @@ def plan(chain: Chain, device: torch.device) -> Plan:
 class Sweep:
     """A forward pass of (n, d) weights over (rows, inputs) or (n, rows, inputs), and its backward.
 
-    With a (d,) `variance` and (n, units, rows) `noise`, the layers' sums are drawn.
+    With a (d,) `variance` and (n, units, rows) `noise`, the layers' sums are drawn. A head that
+    gives a gradient is followed by the backward pass at once, and leaves its loss in `losses`.
     """
 
     def __init__(
@@ -85,54 +115,87 @@ class Sweep:
         plan: Plan,
         weights: Tensor,
         x: Tensor,
+        head: Head = _NO_HEAD,
         variance: Tensor | None = None,
         noise: Tensor | None = None,
         *,
         training: bool = False,
     ) -> None:
-        self.plan, self.weights, self.x, self.variance = plan, weights, x, variance
-        self.n, self.rows = len(weights), x.shape[-2]
-        values = x.new_empty(self.n, self.rows, plan.width)
+        self.plan, self.weights, self.x, self.head = plan, weights, x, head
+        self.variance, self.noise, self.n, self.rows = (
+            variance,
+            noise,
+            weights.shape[0],
+            x.shape[-2],
+        )
+        narrow = plan.is_narrow(x, variance is not None, training)
+        job = "narrow_layers" if narrow else "layers" if variance is None else "drawn_layers"
+        self.setting = pick(job, x, plan.widest)
+        self.place = 0 if narrow and not training else plan.place
+        self.width = plan.width - plan.place + self.place
+        values = x.new_empty((self.n, self.rows, self.width))
         deltas = torch.empty_like(values) if training else None
         ratios = torch.empty_like(values) if training and variance is not None else None
         self.buffers = values, deltas, ratios
-        self.outputs = values.narrow(2, plan.place, plan.chain.outputs)
-        job = "layers" if variance is None else "drawn_layers"
-        self.setting = pick(job, plan.widest)
+        down = ceil_div(self.rows, self.setting["ROWS"])
+        self.programs, self.losses = self.n * down, None
+        if head.kind in ("squared error", "cross-entropy"):
+            self.losses = x.new_empty((self.n, down))
 
-        x_step, step = x.stride(0) if x.ndim == 3 else 0, weights.stride(0)
-        units = 0 if noise is None else noise.stride(0) // self.rows
-        align = VECTOR if plan.aligned and step % VECTOR == 0 else 1
-        for grid, first, last in self._launches(0):
-            launch(
-                layers.forward, grid, *self.buffers, x, weights, variance, noise, plan.table,
-                first, last, self.rows, plan.width, x_step, step, units,
-                ALIGN=align, **self.setting,
-            )  # fmt: skip
+        last = len(plan.chain.layers) - 1
+        self.is_fused = narrow or self.programs >= PROGRAMS or plan.used <= _FUSED_WEIGHTS
+        top = last if training and head.kind else 0
+        if self.is_fused and last:
+            self._launch(1, 0, last, 1, top, 1)
+            return
+        for i in range(last + 1):
+            sharers = self._sharers(i)
+            self._launch(sharers, i, i, int(i == last and sharers == 1), 0, 1)
+        if head.kind and sharers > 1:
+            self._launch(1, last + 1, last, 1, 0, 1)
+        self._back(top)
 
-    def _launches(self, lag: int) -> list[tuple[tuple[int, int], int, int]]:
-        """Grids and ranges of layers, where layer i fills the units of layer i - lag."""
-        chain = self.plan.chain.layers
-        programs = self.n * ceil_div(self.rows, self.setting["ROWS"])
-        if len(chain) > lag and (programs >= PROGRAMS or self.plan.used <= _FUSED_WEIGHTS):
-            return [((programs, 1), lag, len(chain) - 1)]
-        tiles = [ceil_div(layer.outputs, self.setting["UNITS"]) for layer in chain]
-        return [((programs, min(tiles[i - lag], PROGRAMS)), i, i) for i in range(lag, len(chain))]
+    @property
+    def outputs(self) -> Tensor:
+        return self.buffers[0].narrow(2, self.place, self.plan.chain.outputs)
+
+    def _sharers(self, layer: int) -> int:
+        """How many programs share the units that a layer puts out."""
+        return min(ceil_div(self.plan.chain.layers[layer].outputs, self.setting["UNITS"]), PROGRAMS)
+
+    def _launch(self, sharers: int, *stages: int) -> None:
+        x, head, step = self.x, self.head, self.weights.stride(0)
+        x_step, x_row = x.stride(0) if x.ndim == 3 else 0, x.stride(-2)
+        units = 0 if self.noise is None else self.noise.stride(0) // self.rows
+        target, result = head.target, head.counts if self.losses is None else self.losses
+        launch(
+            layers.sweep, (self.programs, sharers),
+            *self.buffers, x, self.weights, self.variance, self.noise, self.plan.table,
+            target, result, *stages, self.rows, self.width, units, head.share, x_step, x_row, step,
+            target.stride(0) if target is not None and target.ndim == 3 else 0,
+            0 if result is None else result.stride(0),
+            HEAD=head.kind, LOG_SOFTMAX=head.log_softmax,
+            ALIGN=VECTOR if self.plan.aligned and (step | x_step | x_row) % VECTOR == 0 else 1,
+            **self.setting,
+        )  # fmt: skip
+
+    def _back(self, top: int) -> None:
+        for i in range(top, 0, -1):
+            self._launch(self._sharers(i - 1), 1, 0, 0, i, i)
 
     def backward(self, upstream: Tensor) -> None:
-        """Take the gradient in `outputs` back to every layer's sums."""
-        deltas = self.buffers[1]
+        """With no head: take the gradient in `outputs` back to every layer's sums."""
+        deltas, last = self.buffers[1], len(self.plan.chain.layers) - 1
         assert deltas is not None
-        deltas.narrow(2, self.plan.place, self.plan.chain.outputs).mul_(upstream)
-        for grid, first, last in reversed(self._launches(1)):
-            launch(
-                layers.backward, grid, *self.buffers, self.weights, self.variance, self.plan.table,
-                first, last, self.rows, self.plan.width, self.weights.stride(0), **self.setting,
-            )  # fmt: skip
+        deltas.narrow(2, self.place, self.plan.chain.outputs).mul_(upstream)
+        if self.is_fused and last:
+            self._launch(1, 1, 0, 0, last, 1)
+        else:
+            self._back(last)
 
     def write_gradient(self, grad: Tensor, *, add: bool = False, of_variance: bool = False) -> None:
         """After `backward`: set the (n, d) `grad` to the weights' gradient, or add that to it."""
-        chain, d, setting = self.plan.chain, grad.shape[1], pick("weight_gradients")
+        chain, d, setting = self.plan.chain, grad.shape[1], pick("weight_gradients", grad)
         tile = setting["TILE"]
         tiles = [ceil_div(x.inputs, tile) * ceil_div(x.outputs, tile) for x in chain.layers]
         span = split_span(self.rows, self.n * sum(tiles), _LEAST_SPAN, _MOST_SPAN)

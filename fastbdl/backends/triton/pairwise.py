@@ -18,15 +18,21 @@ from fastbdl.backends.triton.launching import (
     pick,
     split_span,
 )
-from fastbdl.backends.triton.median import median_distance
+from fastbdl.backends.triton.median import median_distance, usable_lengthscale
 from fastbdl.backends.triton.tiles import DIRECT_COLUMNS
 
-__all__ = ["direction", "median_distance", "pair_gradient", "pair_matrix", "stein_sum"]
+__all__ = [
+    "direction",
+    "median_distance",
+    "pair_gradient",
+    "pair_matrix",
+    "stein_sum",
+    "usable_lengthscale",
+]
 
 _LEAST_SPAN = 256
 _LEAST_COLUMNS = 128
 _LEAST_DRAFT = 2**29  # multiply-adds that take longer than a second launch
-_FEW = max(SETTINGS["few_forces"])
 _PANEL_STEP = max(SETTINGS["gram"])
 
 
@@ -50,17 +56,18 @@ class _Launch(NamedTuple):
 
 def _plan(pairs: _Pairs, first: int, law: str, stein: bool) -> tuple[list[_Launch], int]:
     """The launches that suit these sizes, and the number of splits of the sum over y."""
-    (n, d), m = pairs.x.shape, len(pairs.y)
+    x = pairs.x
+    (n, d), m = x.shape, pairs.y.shape[0]
     if d <= DIRECT_COLUMNS:
-        setting = pick("direct_forces", d)
+        setting = pick("direct_forces", x, d)
         return [_Launch(direct_forces, ceil_div(n, setting["ROWS"]), setting)], 1
-    if max(n, m) <= _FEW:
-        setting = pick("few_forces", max(n, m))
+    setting = pick("few_forces", x, max(n, m))
+    if max(n, m) <= setting["TILE"]:
         span = split_span(d, 1, _LEAST_COLUMNS, CHUNKS.value * setting["COLUMNS"])
         return [_Launch(few_forces, ceil_div(d, span), setting, (span,))], 1
-    setting = pick("product_forces")
+    setting = pick("product_forces", x)
     drafting = law == "rbf" and not stein and d > setting["COLUMNS"] and n * m * d >= _LEAST_DRAFT
-    settings = [pick("draft_forces"), setting] if drafting else [setting]
+    settings = [pick("draft_forces", x), setting] if drafting else [setting]
     down = ceil_div(n, setting["ROWS"])
     programs = [down * ceil_div(d, each["COLUMNS"]) for each in settings]
     span = split_span(m, programs[0], _LEAST_SPAN, CHUNKS.value * setting["DEPTH"])

@@ -100,7 +100,7 @@ def _tiles_across(d: int, noise: Noise, blocks: int) -> int:
 def fill(out: Tensor, mean: Tensor | None, std: Tensor | None, noise: Noise) -> Tensor:
     """`sample` into `out`, whose rows may be padded. With no mean and std, standard normals."""
     if out.numel():
-        (draws, d), setting = out.shape, pick("normals", out.shape[1])
+        (draws, d), setting = out.shape, pick("normals", out, out.shape[1])
         grid = (ceil_div(draws, setting["DRAWS"]) * _tiles_across(d, noise, setting["BLOCKS"]),)
         launch(_sample, grid, out, mean, std, draws, d, out.stride(0), *_address(noise), **setting)
     return out
@@ -129,7 +129,7 @@ def sampled_product(x: Tensor, mean: Tensor, std: Tensor, bias: Tensor, noise: N
 
 
 def noise_dot(grad: Tensor, noise: Noise) -> Tensor:
-    (draws, d), setting = grad.shape, pick("normals", grad.shape[1])
+    (draws, d), setting = grad.shape, pick("normals", grad, grad.shape[1])
     if grad.numel() == 0:
         return grad.new_zeros(d)
     tiles = _tiles_across(d, noise, setting["BLOCKS"])

@@ -37,7 +37,7 @@ def surrogate_gradient(
 ) -> None:
     layout = plan(chain, x.device)
     e = fill(x.new_empty(layout.units, len(x)), None, None, noise)
-    sweep = Sweep(layout, gaussian[:1], x, gaussian[1], e[None], training=True)
+    sweep = Sweep(layout, gaussian[:1], x, variance=gaussian[1], noise=e[None], training=True)
     logits = sweep.outputs[0]
     with torch.enable_grad():
         leaf = logits.clone().requires_grad_()
@@ -108,7 +108,7 @@ def update(
     rates: tuple[float, float],
     totals: Tensor,
 ) -> None:
-    setting, device = pick("update"), gaussian.device
+    setting, device = pick("update", gaussian), gaussian.device
     parts = min(ceil_div(max(sizes), setting["BLOCK"]), PROGRAMS)
     out = gaussian.new_empty(len(sizes), parts, 2)
     uploaded = torch.tensor(scales, dtype=torch.float32, device="cpu").to(device, non_blocking=True)

@@ -42,7 +42,7 @@ def adam_ascent(
     correction: float | Tensor,
     out: Tensor,
 ) -> None:
-    setting, size, stored = pick("update"), x.numel(), isinstance(rate, Tensor)
+    setting, size, stored = pick("update", x), x.numel(), isinstance(rate, Tensor)
     factors = (rate, correction) if stored else (float(rate), float(correction))
     launch(
         _adam_ascent, (ceil_div(size, setting["BLOCK"]),),
