@@ -1,7 +1,19 @@
 # Builds csrc/ once for each instruction set, as the modules _fastbdl.<isa>. Separate modules keep
 # wide instructions out of code that an older processor runs; the loader imports the best one.
 cmake_minimum_required(VERSION 3.18)
-project(fastbdl LANGUAGES CXX)
+project(fastbdl LANGUAGES NONE)
+
+include(CheckLanguage)
+check_language(CXX)
+if(CMAKE_CXX_COMPILER)
+  enable_language(CXX)
+endif()
+find_package(Python 3.11 COMPONENTS Interpreter Development.Module)
+if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang" OR NOT Python_FOUND)
+  message(WARNING "The native kernels need GCC or Clang, and Python's headers. Without them, "
+                  "fastbdl runs CPU tensors on its slower reference backend.")
+  return()
+endif()
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(FASTBDL_ISAS baseline avx2 avx512 CACHE STRING "Instruction sets to build")
@@ -17,7 +29,6 @@ set(flags_avx512 -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma)
 set(flags_wide -DFASTBDL_WIDE -Wno-psabi -O1 -fno-inline-functions-called-once)
 
 set(CMAKE_CXX_STANDARD 20)
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 # On Linux the module joins the OpenMP pool that torch has loaded. On macOS a second runtime aborts.
 if(NOT APPLE)

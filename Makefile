@@ -1,9 +1,10 @@
 VENV ?= .venv
 PYTHON := $(VENV)/bin/python
 PYTEST := $(PYTHON) -m pytest
+INSTALL := $(PYTHON) -m pip install --no-build-isolation --config-settings build-dir=build/editable
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
-.PHONY: demo setup test test-slow lint format sanitize bench clean
+.PHONY: demo setup test test-slow lint format sanitize bench bench-quick clean
 
 demo: setup
 	$(VENV)/bin/fastbdl demo
@@ -16,7 +17,7 @@ $(PYTHON):
 # The build tools stay in the environment, so that a change in csrc/ rebuilds only what it touches.
 $(VENV)/installed: pyproject.toml CMakeLists.txt $(wildcard csrc/*) | $(PYTHON)
 	$(PYTHON) -m pip install scikit-build-core nanobind cmake ninja
-	$(PYTHON) -m pip install --no-build-isolation --config-settings build-dir=build/editable -e '.[dev]'
+	$(INSTALL) -e '.[dev]'
 	touch $@
 
 # Two processes of two threads each: threads that wait must not spin.
@@ -49,8 +50,11 @@ sanitize: setup
 	    $(PYTHON) -S -m pytest -s tests/ops tests/backends -k 'native and not memory'
 
 bench: setup
-	$(PYTHON) -m pip install jax pykeops
-	$(PYTEST) benchmarks --benchmark-quiet $(ARGS)
+	$(INSTALL) -e '.[bench]'
+	$(PYTEST) benchmarks --benchmark-quiet --report results/bench $(ARGS)
+
+bench-quick:
+	$(MAKE) bench ARGS='--quick --seconds 0.2 $(ARGS)'
 
 clean:
 	rm -rf build dist results $(VENV)

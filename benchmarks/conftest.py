@@ -1,21 +1,34 @@
-"""The `measure` fixture, and the table that sets each case beside its peers and its floor."""
+"""The `measure` fixture, the quick mode, and the report at the end of a run."""
 
 import os
 import time
-from collections import defaultdict
+from pathlib import Path
 
 import pytest
 import torch
 
-from benchmarks import hardware
+from benchmarks import hardware, report
+from benchmarks.report import OURS, Case, Result
 
-OURS = "fastbdl"
-_cases = defaultdict(dict)
+_cases = {}
 
 
 def pytest_addoption(parser):
-    parser.addoption("--seconds", type=float, default=0.5, help="time spent on each measurement")
-    parser.addoption("--device", choices=["cpu", "cuda"], default="cpu", help="where to run")
+    add, best = parser.addoption, "cuda" if torch.cuda.is_available() else "cpu"
+    add("--seconds", type=float, default=0.5, help="time spent on each measurement")
+    add("--device", choices=["cpu", "cuda"], default=best, help="where to run")
+    add("--quick", action="store_true", help="only the first size of each benchmark")
+    add("--report", type=Path, help="a folder for the report and its plots")
+
+
+def pytest_collection_modifyitems(config, items):
+    def size(item):
+        values = item.callspec.params if hasattr(item, "callspec") else {}
+        return repr({key: value for key, value in values.items() if key not in ("peer", "name")})
+
+    if config.getoption("--quick"):
+        first = {item.function: size(item) for item in reversed(items)}
+        items[:] = [item for item in items if size(item) == first[item.function]]
 
 
 def _device(config):
@@ -45,26 +58,32 @@ def device(request):
 def measure(benchmark, request, device):
     """measure(case, name, call, operations=, nbytes=, error=) times one implementation of a case.
 
-    Name ours "fastbdl", and give it the least operations and bytes that the case needs.
-    `error` maps the call's result to its error against float64.
+    Name ours "fastbdl", and give it the least operations and bytes that the case needs, and its
+    `goal` if that is not the speed rule's. `error` maps a result to its error against float64.
     """
 
-    def run(case, name, call, *, operations=0, nbytes=0, error=None):
+    def run(case, name, call, *, operations=0, nbytes=0, error=None, goal=None):
         torch.set_default_device(None)  # It would slow every torch function.
         call = hardware.waiting(call, device)
         result = call()
-        info = {"error": None if error is None else float(error(result))}
+        if not benchmark.enabled:  # Only compiling was wanted.
+            return benchmark(lambda: None)
+        error = None if error is None else float(error(result))
         del result
+        section = request.function.__name__.removeprefix("test_").replace("_", " ")
+        entry = _cases.setdefault(case, Case(case, section))
         if name == OURS:
-            info["floor"] = hardware.floor(operations, nbytes, device)
+            entry.floor = hardware.floor(operations, nbytes, device)
+            entry.goal = goal or (2 if device.type == "cuda" else 3)
+        memory = hardware.peak_memory(call, device)
         start = time.perf_counter()
         call()
         rounds = request.config.getoption("--seconds") / (time.perf_counter() - start)
         benchmark.group = case
-        benchmark.extra_info.update(info)
         benchmark.pedantic(call, rounds=max(3, int(rounds)), warmup_rounds=int(rounds / 4))
-        if benchmark.enabled:
-            _cases[case][name] = info | {"time": benchmark.stats["median"]}
+        # On a GPU, torch cannot see what JAX holds.
+        memory = None if device.type == "cuda" and "jax" in name.lower() else memory
+        entry.results[name] = Result(benchmark.stats["median"], memory, error)
 
     return run
 
@@ -76,34 +95,13 @@ def _fresh_start():
     torch.manual_seed(0)
 
 
-def _cell(result):
-    error = "" if result["error"] is None else f" ({result['error']:.0e})"
-    return f"{result['time'] * 1e3:.3g}{error}"
-
-
 def pytest_terminal_summary(terminalreporter, config):
-    write = terminalreporter.write_line
-    if not _cases:
+    cases = [case for case in _cases.values() if OURS in case.results]
+    if not cases:
         return
-    device = _device(config)
-    goal = 2 if device.type == "cuda" else 3
-    write(f"\n{hardware.describe(device)}\nMedian ms (error against float64)\n")
-    write(f"| case | fastbdl | peers | floor | speed-up | over floor | {goal}x or 1.4x |")
-    write("| --- " * 7 + "|")
-    for case, results in _cases.items():
-        ours = results.get(OURS)
-        if ours is None:
-            continue
-        peers = {name: result for name, result in results.items() if name != OURS}
-        speedup = min((peer["time"] for peer in peers.values()), default=0) / ours["time"]
-        excess = ours["time"] / ours["floor"] if ours["floor"] else float("inf")
-        cells = [
-            case,
-            _cell(ours),
-            ", ".join(f"{name} {_cell(peer)}" for name, peer in peers.items()),
-            f"{ours['floor'] * 1e3:.3g}" if ours["floor"] else "",
-            f"{speedup:.1f}x" if peers else "",
-            f"{excess:.2f}x" if ours["floor"] else "",
-            "met" if speedup >= goal or excess <= 1.4 else "missed" if peers else "",
-        ]
-        write(f"| {' | '.join(cells)} |")
+    machine = hardware.describe(_device(config))
+    lines = ["", machine, "Median ms (error against float64)", "", *report.table(cases), ""]
+    if folder := config.getoption("--report"):
+        report.write(cases, machine, folder)
+        lines += [*report.headlines(cases), "", f"The report is {folder / 'report.md'}"]
+    terminalreporter.write_line("\n".join(lines))

@@ -1,12 +1,17 @@
 """This machine's measured ceilings, from which a case's floor follows."""
 
+import ctypes
 import platform
 import time
 from functools import cache
+from importlib.metadata import distributions
+from itertools import islice
 
 import torch
 
+import fastbdl
 from fastbdl.backends import native
+from tests.memory import peak_growth
 
 
 def waiting(call, device):
@@ -58,11 +63,24 @@ def floor(operations, nbytes, device):
     return max(operations / peak_flops(device), nbytes / bandwidth(device))
 
 
+def peak_memory(call, device):
+    """The most bytes that a call adds to the GPU's memory, or else to the process's."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        call()
+        return torch.cuda.max_memory_allocated(device) - before
+    if platform.libc_ver()[0] != "glibc":
+        return None
+    ctypes.CDLL(None).malloc_trim(0)  # Pages that were freed and kept would hide the growth.
+    with peak_growth() as growth:
+        call()
+    return growth()
+
+
 def _name(device):
     if device.type == "cuda":
-        import triton
-
-        return f"{torch.cuda.get_device_name(device)}, Triton {triton.__version__}"
+        return torch.cuda.get_device_name(device)
     import cpuinfo
 
     brand = cpuinfo.get_cpu_info().get("brand_raw", platform.machine())
@@ -70,8 +88,14 @@ def _name(device):
     return f"{brand}, {torch.get_num_threads()} threads, {isa}"
 
 
+def versions():
+    names = ["torch", "triton", "jax", "blackjax", "pyro-ppl", "pykeops"]
+    found = [each for name in names for each in islice(distributions(name=name), 1)]
+    return ", ".join(f"{each.name} {each.version}" for each in found)
+
+
 def describe(device):
     return (
-        f"{_name(device)}, {peak_flops(device) / 1e9:.0f} GFLOP/s, "
-        f"{bandwidth(device) / 1e9:.0f} GB/s, torch {torch.__version__}"
+        f"{_name(device)}, {peak_flops(device) / 1e9:,.0f} GFLOP/s, "
+        f"{bandwidth(device) / 1e9:,.0f} GB/s; fastbdl {fastbdl.__version__}, {versions()}"
     )

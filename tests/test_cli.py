@@ -1,10 +1,12 @@
 """The `fastbdl` command."""
 
+from functools import cache
+
 import pytest
 import torch
 
 import fastbdl
-from fastbdl import cli
+from fastbdl import backends, cli
 from fastbdl.backends import native
 
 
@@ -41,3 +43,16 @@ def test_bad_arguments_stop_before_any_work(arguments, message, capsys):
     with pytest.raises(SystemExit, match="2"):
         cli.main(arguments)
     assert message in capsys.readouterr().err
+
+
+def test_a_missing_native_module_is_announced_once(monkeypatch, capsys):
+    monkeypatch.setattr(native, "isas", lambda: ())
+    for name in ("obstacle", "_select"):
+        monkeypatch.setattr(backends, name, cache(getattr(backends, name).__wrapped__))
+    x = torch.tensor([[0.0], [3.0]])
+    with pytest.warns(UserWarning, match="slower reference backend") as caught:
+        results = [fastbdl.ops.squared_distances(x)[0, 1] for _ in range(3)]
+    assert results == [9] * 3
+    assert len(caught) == 1
+    cli.main(["info"])
+    assert "native:    unavailable: the native module is not built" in capsys.readouterr().out

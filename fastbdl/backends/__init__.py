@@ -9,6 +9,7 @@ contiguous tensors on one device, in float32 or float64, and record no gradients
 import importlib
 import importlib.util
 import os
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -23,6 +24,8 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 BACKENDS = ("triton", "native", "reference")
+_NOT_BUILT = "the native module is not built; reinstall with GCC or Clang and Python's headers"
+_NO_TRITON = "Triton is not installed"
 
 _forced: ContextVar[str | None] = ContextVar(
     "fastbdl_backend", default=os.environ.get("FASTBDL_BACKEND") or None
@@ -39,9 +42,9 @@ def obstacle(backend: str, device: torch.device, dtype: torch.dtype) -> str | No
     if backend == "native":
         if device.type != "cpu":
             return f"it takes CPU tensors, not {device.type}"
-        return None if native.isas() else "the native module is not built"
+        return None if native.isas() else _NOT_BUILT
     if importlib.util.find_spec("triton") is None:
-        return "Triton is not installed"
+        return _NO_TRITON
     if device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
         return f"it takes CUDA tensors, not {device.type}, unless TRITON_INTERPRET=1"
     return None
@@ -56,7 +59,10 @@ def _check_name(backend: str) -> None:
 def _select(forced: str | None, device: torch.device, dtype: torch.dtype) -> str:
     if forced is None:
         best = "triton" if device.type == "cuda" else "native"
-        return "reference" if obstacle(best, device, dtype) else best
+        reason = obstacle(best, device, dtype)
+        if reason in (_NOT_BUILT, _NO_TRITON):
+            warnings.warn(f"fastbdl runs on its slower reference backend: {reason}", stacklevel=2)
+        return "reference" if reason else best
     _check_name(forced)
     if reason := obstacle(forced, device, dtype):
         raise RuntimeError(f"the {forced} backend was forced, but {reason}")
