@@ -145,6 +145,24 @@ class Ranks:
         sizes = [size for (size,) in self._meet(_Purpose.OBJECTS, [len(message)])]
         return self._swap_messages(message, sizes)
 
+    def collect(self, value: T) -> list[T]:
+        """As `gather_objects` on rank 0, and empty on the others. For large values."""
+        if self.group is None:
+            return [value]
+        message = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
+        values = []
+        # One rank at a time, as all of them together may not fit on a GPU.
+        for source, (size,) in enumerate(self.gather_numbers(len(message))):
+            sent, received = [0] * self.size, [0] * self.size
+            sent[0], received[source] = (
+                int(size) * (self.rank == source),
+                int(size) * (not self.rank),
+            )
+            arrived = self.exchange(message[: sent[0]], sent, received)
+            if not self.rank:
+                values.append(pickle.loads(arrived.numpy().data))
+        return values
+
     def gather(self, rows: Tensor, counts: Sequence[int] | None = None) -> Tensor:
         """All ranks' rows in rank order. Giving each rank's number of rows saves a meeting."""
         if self.group is None:
@@ -192,7 +210,9 @@ class Ranks:
         try:
             collective(*args, group=self.group)
         except RuntimeError as error:
-            lost = RankError(f"rank {self.rank} lost contact with another, which may have died")
+            lost = RankError(
+                f"rank {self.rank} lost contact with another, which has died or not made this call"
+            )
             raise announced(lost) from error
 
     def _meet(

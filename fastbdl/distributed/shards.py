@@ -40,8 +40,8 @@ class Shards:
         return range(first, first + self.counts[self.ranks.rank])
 
     def gather(self, rows: Tensor) -> Tensor:
-        """The whole matrix, given this rank's rows."""
-        return self.ranks.gather(rows, self.counts)
+        """The whole matrix, given this rank's rows. A rank without any may give a stand-in."""
+        return self.ranks.gather(rows[: len(self.own)], self.counts)
 
     def gather_every(self, step: int, rows: Tensor) -> Tensor:
         """Rows 0, step, 2 step, ... of the whole matrix."""

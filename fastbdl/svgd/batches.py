@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property
 from itertools import accumulate, chain, pairwise
 from typing import Any
 
@@ -26,7 +27,10 @@ from fastbdl.ops.checks import check_count
 
 _DEFAULT_BATCH_SIZE = 256
 _GATHERED_BYTES = 2**19
+# A dataset is known by two hashes, each of evenly spaced items: of few, and of all that are cheap.
 _HASHED_ITEMS = 2048
+_MOST_HASHED_ITEMS, _MOST_HASHED_BYTES = 2**18, 2**30
+LONGER_HASH = "the hash of the rest of the data"
 
 
 def _generators(data: Any) -> list[torch.Generator]:
@@ -149,21 +153,29 @@ class Batches:
         given = None if self._loader is None else self._loader.batch_size
         return self.rows.take(slice(given or 8))
 
+    def _spaced(self, count: int) -> Iterator[tuple[Any, Any]]:
+        """At most so many evenly spaced rows, one by one."""
+        index = torch.arange(0, len(self.rows), math.ceil(len(self.rows) / count), device="cpu")
+        return self.rows.subset(index).batches(1)
+
+    @cached_property
     def settings(self) -> dict[str, Any]:
-        """What tells these batches from others. A dataset that is long is known by a sample."""
-        rows = self.rows
-        if rows.dataset is not None:
-            rows = rows.subset(
-                torch.arange(0, len(rows), math.ceil(len(rows) / _HASHED_ITEMS), device="cpu")
-            )
-        loader = self._loader
+        """What tells these batches from others. A dataset that is huge is known by a sample."""
+        rows, loader = self.rows, self._loader
+        items = list(rows.batches(4096) if rows.dataset is None else self._spaced(_HASHED_ITEMS))
         batching = None if loader is None else (loader.batch_size, type(loader.sampler).__name__)
-        return {
-            "the number of rows": len(self.rows),
-            "the hash of the data": digest(*rows.batches(1 if rows.dataset is not None else 4096)),
+        settings = {
+            "the number of rows": len(rows),
+            "the hash of the data": digest(*items),
             "the number of batches": self._count,
             "the batching": batching,
         }
+        if rows.dataset is not None and len(rows) > _HASHED_ITEMS:
+            size = max(1, sum(tensor.nbytes for tensor in tensors_in(items)) // len(items))
+            count = min(_MOST_HASHED_ITEMS, _MOST_HASHED_BYTES // size)
+            if count > _HASHED_ITEMS:
+                settings[LONGER_HASH] = digest(*map(digest, self._spaced(count)))
+        return settings
 
 
 def _epoch_order(sampler: Any) -> Tensor:

@@ -1,6 +1,7 @@
 """What `train_svgd` returns: the particles, their history, their predictions and their file."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Self
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from fastbdl.distributed.shards import Shards
 from fastbdl.models import storage
 from fastbdl.models.data import Rows, fit_shape, move
 from fastbdl.models.flat import join
@@ -16,9 +18,12 @@ from fastbdl.models.particles import Particles
 from fastbdl.models.routes import Route
 from fastbdl.models.tracing import tensors_in
 from fastbdl.ops.checks import check_positive, working
+from fastbdl.svgd.gathering import predict_all, whole_record
 from fastbdl.svgd.likelihoods import NORMALISED, PROBABILITY, REGRESSION
 from fastbdl.svgd.prediction import Mode, class_log_probs, predict, read, select_modes
 from fastbdl.svgd.predictive import CategoricalMixture, GaussianMixture
+
+_SAVED = ("history", "link", "noise_std", "weight_precision")
 
 
 def residual_std(particles: Particles, rows: Rows) -> Tensor:
@@ -44,6 +49,9 @@ class Fit:
         noise_std: (n,) as `GaussianLikelihood` learnt it. Under another of torch's regression
             losses, (n, outputs): the root mean square of the training residuals.
         weight_precision: (n,) as `HierarchicalPrior` learnt it.
+        shards: after training with a `group`, which particles each rank has. `particles` are then
+            this rank's, or one of NaN if it has none. The rest covers them all, and every rank
+            must call each method, with the same arguments.
     """
 
     particles: Particles
@@ -51,6 +59,18 @@ class Fit:
     link: str | None = None
     noise_std: Tensor | None = field(default=None, repr=False)
     weight_precision: Tensor | None = field(default=None, repr=False)
+    shards: Shards | None = field(default=None, repr=False)
+
+    def _count(self) -> int:
+        return len(self.particles) if self.shards is None else self.shards.total
+
+    def _together(self) -> AbstractContextManager[None]:
+        return nullcontext() if self.shards is None else self.shards.ranks.together()
+
+    def _outputs(self, data: Any) -> Iterator[tuple[Any, Any, Any]]:
+        if self.shards is None:
+            return predict(self.particles, read(data))
+        return predict_all(self.particles, read(data), self.shards)
 
     @property
     def route(self) -> Route:
@@ -84,16 +104,17 @@ class Fit:
         >>> [t.shape for t in fit.posterior_pred(torch.ones(4, 3), mode=["std", "pred"]).values()]
         [torch.Size([4, 2]), torch.Size([4, 5, 2])]
         """
-        modes = select_modes(mode, f_reg, len(self.particles))
 
         def reduce(mode: Mode, device: torch.device, outputs: Tensor) -> Tensor:
             return mode(outputs.transpose(0, 1), self._class_link()).to(device)
 
         blocks = []
-        for x, outputs, _ in predict(self.particles, read(data)):
-            device = tensors_in(x)[0].device
-            reducers = {name: partial(reduce, mode, device) for name, mode in modes.items()}
-            blocks.append({name: tree_map_only(Tensor, f, outputs) for name, f in reducers.items()})
+        with self._together():
+            modes = select_modes(mode, f_reg, self._count())
+            for x, outputs, _ in self._outputs(data):
+                device = tensors_in(x)[0].device
+                reducers = {name: partial(reduce, mode, device) for name, mode in modes.items()}
+                blocks.append({k: tree_map_only(Tensor, f, outputs) for k, f in reducers.items()})
         return join(torch.cat, blocks)
 
     def predictive(
@@ -104,16 +125,18 @@ class Fit:
         After training with a loss of one's own, give `f_reg=False` for class logits, or the
         `noise_std` of a regression.
         """
-        return self._predict(data, f_reg, noise_std)[0]
+        with self._together():
+            return self._predict(data, f_reg, noise_std)[0]
 
     def evaluate(
         self, data: Any, *, f_reg: bool | None = None, noise_std: float | None = None
     ) -> dict[str, float]:
         """The `metrics` of `predictive(data)` on the data's targets."""
-        mixture, targets = self._predict(data, f_reg, noise_std)
-        if targets is None:
-            raise TypeError("data must hold (input, target) pairs, got inputs alone")
-        return mixture.metrics(targets)
+        with self._together():
+            mixture, targets = self._predict(data, f_reg, noise_std)
+            if targets is None:
+                raise TypeError("data must hold (input, target) pairs, got inputs alone")
+            return mixture.metrics(targets)
 
     def _predict(
         self, data: Any, f_reg: bool | None, noise_std: float | None
@@ -122,15 +145,14 @@ class Fit:
             f_reg = self.link in (REGRESSION, None) or noise_std is not None
         noise = self.noise_std
         if noise_std is not None:
-            noise = torch.full((len(self.particles),), check_positive("noise_std", noise_std))
+            noise = torch.full((self._count(),), check_positive("noise_std", noise_std))
         if f_reg and noise is None:
             raise ValueError(
                 "this fit has no noise level: give noise_std for a regression, or f_reg=False "
                 "for class logits"
             )
         outputs, targets = join(
-            torch.cat,
-            [(_by_row(output), y) for _, output, y in predict(self.particles, read(data))],
+            torch.cat, [(_by_row(output), y) for _, output, y in self._outputs(data)]
         )
         if noise is None or not f_reg:
             return CategoricalMixture(class_log_probs(outputs, self._class_link())), targets
@@ -139,8 +161,16 @@ class Fit:
         return GaussianMixture(outputs, noise.to(outputs)), targets
 
     def save(self, path: storage.PathLike) -> None:
-        """Write atomically to a file that `torch.load(path, weights_only=True)` opens."""
-        storage.save(path, "fit", vars(self) | {"particles": self.particles.record()})
+        """Write atomically to a file that `torch.load(path, weights_only=True)` opens.
+
+        In a group, rank 0 collects all the particles and writes them.
+        """
+        particles, shards = self.particles, self.shards
+        with self._together():
+            record = particles.record() if shards is None else whole_record(particles, shards)
+            if record is not None:
+                saved = {name: getattr(self, name) for name in _SAVED}
+                storage.save(path, "fit", saved | {"particles": record})
 
     @classmethod
     def load(
@@ -153,8 +183,7 @@ class Fit:
         """Read what `save` wrote. A file holds no code, so `nn(*args)` gives the layers."""
         saved = storage.load(path, "fit")
         particles = Particles.restore(factory(nn, args), saved["particles"]).to(device)
-        names = ("history", "link", "noise_std", "weight_precision")
-        return cls(particles, *(saved[name] for name in names))
+        return cls(particles, *(saved[name] for name in _SAVED))
 
 
 def factory(nn: Any, args: tuple[Any, ...]) -> Callable[[], Any]:

@@ -58,16 +58,31 @@ class Kernel:
         self._has_warned = False
         self._out: Tensor | None = None
 
+    def _output(self, x: Tensor) -> Tensor:
+        # Page faults on a large new matrix can cost more than the arithmetic.
+        if not x.is_cpu:
+            return torch.empty_like(x)
+        if self._out is None or (self._out.shape, self._out.dtype) != (x.shape, x.dtype):
+            self._out = torch.empty_like(x)
+        return self._out
+
+    def _count(self, x: Tensor) -> int:
+        return x.shape[0]
+
+    def _every(self, step: int, x: Tensor) -> Tensor:
+        return x[::step].contiguous()
+
+    def _median_lengthscale(self, x: Tensor) -> Tensor:
+        return median_lengthscale(x)
+
     def direction(self, x: Tensor, score: Tensor) -> Tensor:
         """`ops.svgd_direction` of contiguous working tensors. The next call may overwrite it."""
         if self.name is None:
             return score
         if x.is_cpu:
-            # Page faults on a large new matrix can cost more than the arithmetic.
-            if self._out is None or (self._out.shape, self._out.dtype) != (x.shape, x.dtype):
-                self._out = torch.empty_like(x)
-            self._last = _write_direction(x, score, self.lengthscale, self.name, self._out)
-            return self._out
+            out = self._output(x)
+            self._last = _write_direction(x, score, self.lengthscale, self.name, out)
+            return out
         direction, lengthscale = replayed(_new_direction, x, score, self.lengthscale, self.name)
         self._last = lengthscale, None
         return direction
@@ -77,12 +92,12 @@ class Kernel:
 
         Both are 0-d, so that nothing waits for the device.
         """
-        n = x.shape[0]
+        n = self._count(x)
         if self.name is None or self._last is None or n == 1:
             return None
         (lengthscale, distances), step = self._last, math.ceil(n / _SUMMARY_PARTICLES)
         if distances is None:
-            distances = pairwise.pair_matrix(x[::step].contiguous(), None, None)
+            distances = pairwise.pair_matrix(self._every(step, x), None, None)
         elif step > 1:
             distances = distances[::step, ::step]
         scale, count = lengthscale.item() if lengthscale.is_cpu else lengthscale, distances.shape[0]
@@ -98,12 +113,12 @@ class Kernel:
         Warns, once, if all the other particles together weigh less than float32's rounding error.
         """
         scale, mean = map(float, statistics or self.statistics(x) or (math.nan, math.nan))
-        if mean * (x.shape[0] - 1) < 1e-7 and not self._has_warned:
+        if mean * (self._count(x) - 1) < 1e-7 and not self._has_warned:
             self._has_warned = True
             warnings.warn(
                 f"with lengthscale {scale:.3g} the kernel matrix is numerically the identity, so "
                 'SVGD is acting as a plain ensemble. The median rule, lengthscale="median", would '
-                f"give {median_lengthscale(x).item():.3g}",
+                f"give {self._median_lengthscale(x).item():.3g}",
                 IdentityKernelWarning,
                 stacklevel=3,
             )

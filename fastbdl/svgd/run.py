@@ -7,9 +7,11 @@ from typing import Any
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from fastbdl.distributed.shards import Shards
 from fastbdl.models.particles import Particles
 from fastbdl.svgd.batches import Batches
 from fastbdl.svgd.faults import check_finite
+from fastbdl.svgd.pieces import common_values
 from fastbdl.svgd.resuming import Resumer
 from fastbdl.svgd.sprint import Sprint, suits
 from fastbdl.svgd.stepper import Stepper
@@ -30,6 +32,7 @@ class Run:
         stepper: Stepper,
         reseed: Callable[..., None],
         resumer: Resumer,
+        shards: Shards,
     ) -> None:
         self.particles, self.batches, self.target, self.stepper = (
             particles,
@@ -37,12 +40,13 @@ class Run:
             target,
             stepper,
         )
-        self._reseed, self._resumer = reseed, resumer
+        self._reseed, self._resumer, self.shards = reseed, resumer, shards
         self.history: dict[str, list[float]] = {"loss": [], "lengthscale": [], "kernel": []}
         # The model's buffers as they were before the last step's forward pass.
         self._has_buffers = bool(particles.model.changing_state())
         self.previous_buffers = self._buffers()
-        self._sprint = Sprint(batches, target, stepper, reseed) if suits(batches, stepper) else None
+        may_sprint = shards.ranks.group is None and suits(batches, stepper)
+        self._sprint = Sprint(batches, target, stepper, reseed) if may_sprint else None
         self._has_seen_an_epoch = False
         self._begin_epoch()
 
@@ -60,8 +64,11 @@ class Run:
         self._generator_states = [generator.get_state() for generator in self.batches.generators]
 
     def _state(self) -> dict[str, Any]:
-        return self.stepper.state() | {
-            "model": self.particles.model.record(),
+        model, state = self.particles.model, self.stepper.state()
+        if self.shards.ranks.group is not None:
+            state["common"] = common_values(model, self.shards)
+        return state | {
+            "model": model.record(),
             "history": self.history,
             "batch": self._batch,
             "total loss": self._total_loss,
@@ -70,7 +77,8 @@ class Run:
 
     def load(self, state: dict[str, Any]) -> None:
         self.stepper.load(state)
-        self.particles.model.load(state["model"])
+        if self.shards.own:
+            self.particles.model.load(state["model"])
         self.history, self._batch = state["history"], state["batch"]
         self._total_loss = state["total loss"]
         self._generator_states = state["generators"]
@@ -97,7 +105,7 @@ class Run:
         self._resumer.prepare(self._state)
         buffers = self._buffers()
         loss, score = self.target(stepper.x, inputs, y, stepper.step, self._reseed)
-        total = check_finite(stepper.step, loss=loss, gradient=score)
+        total = check_finite(stepper.step, self.shards, loss=loss, gradient=score)
         self._resumer.commit()
         self.previous_buffers = buffers
         stepper.advance(score)
@@ -115,7 +123,7 @@ class Run:
         self._end_epoch(self._total_loss, self._batch)
 
     def _end_epoch(self, total_loss: float, batches: int, statistics: Any = None) -> None:
-        loss = total_loss / batches / self.stepper.x.shape[0]
+        loss = total_loss / batches / self.shards.total
         lengthscale, kernel = self.stepper.kernel.summary(self.stepper.previous, statistics)
         for values, value in zip(self.history.values(), (loss, lengthscale, kernel), strict=True):
             values.append(value)
@@ -138,7 +146,7 @@ class Run:
         self._train_epoch(after_steps)
 
     def train(self, epochs: int, progress: bool) -> None:
-        label = f"SVGD, {len(self.particles)} particles"
+        label = f"SVGD, {self.shards.total} particles"
         total, done = epochs * len(self.batches), self.stepper.step
         with tqdm(desc=label, total=total, initial=done, unit="step", disable=not progress) as bar:
             while self.epoch < epochs:
@@ -146,5 +154,5 @@ class Run:
                 if progress:
                     loss, route = self.history["loss"][-1], self.particles.route.name
                     bar.set_postfix_str(f"epoch {self.epoch}, loss {loss:.4g}, {route}", False)
-        check_finite(self.stepper.step, position=self.stepper.x)
+        check_finite(self.stepper.step, self.shards, position=self.stepper.x)
         self._resumer.finish(self._state)

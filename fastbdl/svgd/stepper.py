@@ -12,10 +12,12 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from fastbdl.backends import updates
+from fastbdl.distributed.shards import Shards
 from fastbdl.models.attributes import summarise
 from fastbdl.ops.checks import check_positive
 from fastbdl.svgd.kernels import Kernel
-from fastbdl.svgd.optimizer import check_optimizer
+from fastbdl.svgd.optimizer import check_optimizer, plain_options
+from fastbdl.svgd.sharding import check_divisible
 
 MakeOptimizer = Callable[..., Optimizer]
 Schedule = str | Callable[[Optimizer], LRScheduler]
@@ -41,12 +43,6 @@ def _build_optimizer(make: Any, x: Tensor, lr: float) -> Optimizer:
     return optimizer
 
 
-def _plain(options: dict[str, Any]) -> dict[str, Any]:
-    return {
-        key: value for key, value in options.items() if isinstance(value, int | float | str | tuple)
-    }
-
-
 class Stepper:
     """Owns the (n, d) matrix `x` of a run of `steps` steps, and `previous`, one step older.
 
@@ -63,7 +59,7 @@ class Stepper:
         optimizer: MakeOptimizer | None,
         schedule: Schedule,
     ) -> None:
-        self.x, self.previous = x, x.clone()
+        self.x, self.previous, self._has_rows = x, x.clone(), len(x) > 0
         self.kernel, self.step, self.steps, self.decay_start = kernel, 0, steps, steps
         self._lr = check_positive("lr", lr)
         self._optimizer: Optimizer | None = None
@@ -82,7 +78,7 @@ class Stepper:
             self._optimizer = _build_optimizer(make, x, self._lr)
             group = self._optimizer.param_groups[0]
             self._lr = float(group["lr"])
-            self.settings["optimizer"] = type(self._optimizer).__name__, _plain(group)
+            self.settings["optimizer"] = type(self._optimizer).__name__, plain_options(group)
         if isinstance(schedule, str):
             self.decay_start = int(_DECAY_STARTS[schedule] * steps)
             self.settings["schedule"] = schedule
@@ -98,6 +94,16 @@ class Stepper:
         """Whether a step is `adam_step` and nothing else."""
         return self._optimizer is None
 
+    def check_alike(self, shards: Shards) -> None:
+        """Require that every rank takes the same steps, on particles of one kind."""
+        check_divisible(self._optimizer, shards)
+        kind = self.x.shape[1], self.x.dtype, self.x.device.type
+        settings = {
+            "the number of steps": self.steps,
+            "the particles' size, dtype and device": kind,
+        }
+        shards.ranks.agree(**self.settings, **settings)
+
     def _lr_at(self, step: int) -> float:
         if self.decay_start >= min(step, self.steps):
             return self._lr
@@ -112,9 +118,10 @@ class Stepper:
     def adam_step(self, score: Tensor, rate: Any, correction: Any) -> None:
         """The kernels of a step, uncounted. On a GPU its `factors` may be 0-d tensors."""
         direction, (mean, square) = self.kernel.direction(self.x, score), self._moments
-        updates.adam_ascent(
-            self.x, direction, mean, square, *BETAS, rate, correction, self.previous
-        )
+        if self._has_rows:
+            updates.adam_ascent(
+                self.x, direction, mean, square, *BETAS, rate, correction, self.previous
+            )
         self.x, self.previous = self.previous, self.x
 
     def advance(self, score: Tensor) -> None:

@@ -25,6 +25,7 @@ from fastbdl.models.storage import digest
 from fastbdl.ops.checks import working
 from fastbdl.svgd.likelihoods import GaussianLikelihood
 from fastbdl.svgd.priors import GaussianPrior, HierarchicalPrior, Prior, custom_score
+from fastbdl.svgd.resuming import OwnRows
 
 
 @contextmanager
@@ -38,9 +39,18 @@ def _without_cudnn() -> Iterator[None]:
 
 
 class Target:
+    """`own` says which of the run's particles these are. If it is empty, they are a stand-in."""
+
     def __init__(
-        self, particles: Particles, loss_fn: LossFn, prior: Prior, rows: int, temperature: float
+        self,
+        particles: Particles,
+        loss_fn: LossFn,
+        prior: Prior,
+        rows: int,
+        temperature: float,
+        own: range | None = None,
     ) -> None:
+        self._own = range(len(particles)) if own is None else own
         self._particles, self._prior, self._weight = particles, prior, rows / temperature
         self._noise, self._loss_fn = None, loss_fn
         if isinstance(loss_fn, GaussianLikelihood):
@@ -57,7 +67,7 @@ class Target:
     def start(self) -> Tensor:
         """The particles' rows before the first step."""
         learnt = (self._noise is not None) + (self._hierarchy is not None)
-        flat = working(self._particles.flat.detach())
+        flat = working(self._particles.flat.detach()[: len(self._own)])
         return torch.cat([flat, flat.new_zeros(len(flat), learnt)], 1)
 
     def precisions(self, x: Tensor) -> tuple[Tensor | None, Tensor | None]:
@@ -67,6 +77,16 @@ class Target:
             None if self._hierarchy is None else x[:, -1].exp(),
         )
 
+    def plain_settings(self) -> dict[str, Any]:
+        """The settings that are the same whichever particles a rank holds."""
+        is_stock, prior = stock_kind(self._loss_fn), self._prior
+        return {
+            "the options of loss_fn": summarise(self._loss_fn) if is_stock else None,
+            "the prior of the noise": self._noise,
+            "rows / temperature": self._weight,
+            "prior": type(prior).__name__ if self._has_custom_prior else repr(prior),
+        }
+
     def settings(self, inputs: Any, y: Any) -> dict[str, Any]:
         """What tells this target from another. Gradients at fixed weights stand for code."""
         flat, model = self._particles.flat, self._particles.model.record()
@@ -75,20 +95,15 @@ class Target:
         one = Particles.from_flat(self._particles.module(0), weights.to(flat))
         with seeded(0, flat.device), _without_cudnn():
             gradient = one.loss_and_grad(self._loss_fn, inputs, y)[1]
-            prior = self._prior
-            return {
-                "num_particles": len(flat),
+            settings = self.plain_settings() | {
                 "the model": (model["classes"][0], model["shapes"]["weights"], str(flat.dtype)),
                 "the hash of the model's attributes": digest(plain),
                 "the gradient of the model and loss_fn": gradient,
-                "the initial weights": flat,
-                "the options of loss_fn": summarise(self._loss_fn)
-                if stock_kind(self._loss_fn)
-                else None,
-                "the prior of the noise": self._noise,
-                "rows / temperature": self._weight,
-                "prior": custom_score(prior, one.flat) if self._has_custom_prior else repr(prior),
+                "the initial weights": OwnRows(flat[: len(self._own)]),
             }
+            if self._has_custom_prior:
+                settings["prior"] = custom_score(self._prior, one.flat)
+            return settings
 
     def _gradients(
         self, x: Tensor, inputs: Any, y: Any, step: int, reseed: Callable[..., None]
@@ -97,7 +112,8 @@ class Target:
         key = (inputs.shape, inputs.dtype, y.shape, y.dtype) if is_plain else None
         if task := self._fused_tasks.get(key):
             return task(x, ((move(inputs, x),), {}), move(y, x))
-        reseed("step", step)
+        # Each rank has a stream of its own, or their particles would share Dropout's masks.
+        reseed("step", step, *([self._own.start] if self._own.start else []))
         flat = x.to(self._dtype)
         task, inputs, y = self._particles.gradients.prepare(flat, self._loss_fn, inputs, y)
         if is_plain and task.plan.chain is not None and flat is x:
@@ -113,6 +129,8 @@ class Target:
 
         Step 0 also sets the noise precisions in `x`, so that y may have any scale.
         """
+        if not self._own:
+            return x.new_empty(0), x.clone()
         loss, score = self._gradients(x, inputs, y, step, reseed)
         if self._noise is not None and step == 0:
             x[:, self.size] = -loss.clamp_min(1e-12).log().nan_to_num(0.0, 0.0, 0.0)

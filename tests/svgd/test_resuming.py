@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from fastbdl import GaussianLikelihood, HierarchicalPrior
 from fastbdl.models.storage import Checkpoint
+from fastbdl.svgd.batches import LONGER_HASH
 from fastbdl.svgd.stepper import Stepper
 from tests.models.zoo import Net, counts_calls
 from tests.svgd.problems import linear_data, noisy_net, small_net, train
@@ -140,3 +141,27 @@ def test_a_truncated_checkpoint_is_refused_and_kept(tmp_path):
     with pytest.raises(ValueError, match="truncated"):
         train(**arguments(), checkpoint=path)
     assert path.read_bytes() == half
+
+
+class Items(torch.utils.data.Dataset):
+    def __init__(self, odd_one=0):
+        self.x = torch.zeros(2100, 2).index_fill_(0, torch.tensor(odd_one), 1)
+        self.x[0] = 1
+
+    def __len__(self):
+        return len(self.x)
+
+    def __getitem__(self, index):
+        return self.x[index], self.x[index, 0]
+
+
+def test_a_dataset_is_known_by_all_its_items_unless_the_file_has_only_a_sample(tmp_path):
+    path = tmp_path / "run.pt"
+    run = partial(train, **arguments(epochs=0), checkpoint=path)
+    run(dataloader=Items())
+    with pytest.raises(ValueError, match="the rest of the data"):
+        run(dataloader=Items(odd_one=1001))
+    saved = torch.load(path, weights_only=True)
+    del saved["settings"][LONGER_HASH]
+    torch.save(saved, path)
+    run(dataloader=Items())
