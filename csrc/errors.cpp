@@ -175,10 +175,12 @@ Index count_row_errors(Array<const float, 1> mean, Array<const float, 1> std,
   }
   const Index height = std::min<Index>(192, round_up(problem.rows, kPanel));
   const Index blocks = ceil_div(problem.rows, height);
-  const Index run =
-      std::clamp<Index>(kMostWork / (2 * (problem.weights + 25 * problem.units) * height), 1,
+  // Each run of passes computes the first layer's moments again, so runs are long and even.
+  const Index later_weights = problem.weights - layers[0].inputs * layers[0].outputs;
+  const Index longest =
+      std::clamp<Index>(kMostWork / ((later_weights + 25 * problem.units) * height), 1,
                         ceil_div(passes * blocks, threads));
-  const Index runs = ceil_div(passes, run);
+  const Index run = ceil_div(passes, ceil_div(passes, longest)), runs = ceil_div(passes, run);
   std::atomic<Index> errors{0};
 
   parallel_for(blocks * runs, threads, [&](Index task) {

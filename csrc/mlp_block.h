@@ -139,11 +139,22 @@ class Workspace {
     const Block block = x.block;
     float *dz = output_gradient(), *dh = at(net_.units + net_.widest);
     undo_output(block);
+    bool has_bias_gradient = false;
     for (Index l = net_.steps.size(); l-- > 0; std::swap(dz, dh)) {
       const Network::Step& step = net_.steps[l];
       const float* h = l ? at(net_.steps[l - 1].values) : x.by_unit.data;
-      if (step.bias >= 0) {
+      if (step.bias >= 0 && !has_bias_gradient) {
         dot_units(dz, step.outputs, nullptr, block, grad + step.bias, 1, add || step.adds_bias);
+      }
+      has_bias_gradient = l && step.outputs == 1;
+      if (has_bias_gradient) {
+        const Network::Step& below = net_.steps[l - 1];
+        with_gate(below, [&](const float* kept, auto gate) {
+          lone_unit_backward(step, flat, dz, h, block, kept, dh, gate, grad + step.weight,
+                             add || step.adds_weight, below.bias >= 0 ? grad + below.bias : nullptr,
+                             add || below.adds_bias);
+        });
+        continue;
       }
       if ((l || !net_.packs_inputs()) && prefers_dots(step, block.rows, l == 0)) {
         weight_gradient_by_dots(step, dz, h, block, grad + step.weight, add || step.adds_weight);
@@ -152,7 +163,10 @@ class Workspace {
             l ? transpose_units(h, step.inputs, block, at(net_.units + 2 * net_.widest)) : x.by_row;
         weight_gradient(step, dz, transposed, block, grad + step.weight, add || step.adds_weight);
       }
-      if (l) pass_back(step, net_.steps[l - 1], flat, dz, block, dh);
+      if (l == 0) return;
+      with_gate(net_.steps[l - 1], [&](const float* kept, auto gate) {
+        backward_product(step, flat, dz, block, kept, dh, gate);
+      });
     }
   }
 
@@ -185,18 +199,17 @@ class Workspace {
     }
   }
 
-  void pass_back(const Layer& layer, const Network::Step& below, const float* flat, const float* dz,
-                 Block block, float* dh) const {
-    if (below.slopes >= 0) {
-      backward_product(layer, flat, dz, block, at(below.slopes), dh,
-                       [](Floats sum, const float* slope)
-                           FASTBDL_LAMBDA { return sum * load(slope); });
+  // Calls body(kept, gate), where gate(gradient, a place in kept) goes back through an activation.
+  template <class Body>
+  FASTBDL_INLINE void with_gate(const Network::Step& step, const Body& body) const {
+    if (step.slopes >= 0) {
+      body(at(step.slopes),
+           [](Floats sum, const float* slope) FASTBDL_LAMBDA { return sum * load(slope); });
     } else {
       // Every comparison with NaN fails, which leaves the gate of an identity open.
-      const Floats closed = splat(below.activation == Activation::kRelu ? 0.0f : NAN);
-      backward_product(layer, flat, dz, block, at(below.values), dh,
-                       [closed](Floats sum, const float* value)
-                           FASTBDL_LAMBDA { return load(value) <= closed ? Floats{} : sum; });
+      const Floats closed = splat(step.activation == Activation::kRelu ? 0.0f : NAN);
+      body(at(step.values), [closed](Floats sum, const float* value)
+                                FASTBDL_LAMBDA { return load(value) <= closed ? Floats{} : sum; });
     }
   }
 

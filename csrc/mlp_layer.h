@@ -149,6 +149,41 @@ inline void dot_units(const float* many, Index count, const float* one, Block bl
   }
 }
 
+// For a layer with one output, all that follows from dz in one pass over h: dW, dh as in
+// backward_product, and the sums of dh, which are the gradient in the bias below (null: none).
+template <class Gate>
+void lone_unit_backward(const Layer& layer, const float* flat, const float* dz, const float* h,
+                        Block block, const float* kept, float* dh, Gate gate, float* dw,
+                        bool add_dw, float* db, bool add_db) {
+  constexpr int kUnits = kLanes / 2;
+  for (Index first = 0; first < layer.inputs; first += kUnits) {
+    const Index count = std::min<Index>(kUnits, layer.inputs - first);
+    Floats sums[kLanes] = {};
+    unroll<kUnits / 2>([&](auto pair) FASTBDL_LAMBDA {
+      if (2 * pair >= count) return;
+      // An odd last unit is done twice.
+      const Index units[] = {first + 2 * pair, first + std::min<Index>(2 * pair + 1, count - 1)};
+      const Floats weights[] = {splat(flat[layer.weight + units[0]]),
+                                splat(flat[layer.weight + units[1]])};
+      for (Index row = 0; row < block.rows; row += kLanes) {
+        const Floats by_output = load(dz + row);
+        unroll<2>([&](auto i) FASTBDL_LAMBDA {
+          const Index at = units[i] * block.stride + row;
+          const Floats by_input = gate(weights[i] * by_output, kept + at);
+          sums[2 * pair + i] += load(h + at) * by_output;
+          sums[kUnits + 2 * pair + i] += by_input;
+          store(dh + at, by_input);
+        });
+      }
+    });
+    const Floats totals = sum_each(sums);
+    store(dw + first, add_dw ? load(dw + first, count) + totals : totals, count);
+    if (!db) continue;
+    const Floats upper = interleave<kUnits, true>(totals, totals);
+    store(db + first, add_db ? load(db + first, count) + upper : upper, count);
+  }
+}
+
 // Whether dW is cheaper as dot products along the rows, which need no transposed h and fill every
 // lane, but load twice as much and end in a sum across lanes. Costs are in multiply-adds.
 inline bool prefers_dots(const Layer& layer, Index rows, bool has_transposed) {

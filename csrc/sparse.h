@@ -73,8 +73,8 @@ class SparseLayer {
   }
 
  private:
-  // 12 sums in registers, and 24 KB of weights in L1.
-  static constexpr int kVectors = 6;
+  // 8 or 12 sums in registers, and 24 KB of weights in L1.
+  static constexpr int kVectors = kLanes == 16 ? 4 : 6;
   static constexpr Index kUnits = kVectors * kLanes, kWidth = 2 * kUnits, kDepth = 6144 / kWidth;
 
   struct Term {

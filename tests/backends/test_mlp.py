@@ -1,5 +1,6 @@
 """The fused MLP primitives against torch's own layers in float64."""
 
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 
 from fastbdl.backends import mlp
 from fastbdl.backends.chain import Activation, Chain, Layer
+from fastbdl.backends.native.folding import find_folding
 
 FUNCTIONS = {
     Activation.IDENTITY: torch.nn.Identity(),
@@ -99,6 +101,30 @@ def test_random_chains(fast_device, widths, activations, options, n, rows):
 )
 def test_sizes_past_every_block(fast_device, widths, n, rows):
     check_all(fast_device, *make_chain(widths, [Activation.SILU] * (len(widths) - 1)), n, rows)
+
+
+@pytest.mark.parametrize("biases", [(1, 1, 1, 1), (0, 1, 1, 0), (0, 0, 0, 0)], ids=str)
+@pytest.mark.parametrize(
+    ("widths", "rectified"),
+    [([1, 70, 64, 33, 1], {1}), ([16, 40, 48, 35, 3], set()), ([17, 50, 19, 2, 60], {1, 3})],
+    ids=["two pairs", "four in a row", "a pair and a bottleneck"],
+)
+def test_layers_with_nothing_between_them(isa, widths, rectified, biases):
+    activations = [Activation(i in rectified) for i in range(4)]
+    chain, size = make_chain(widths, activations, gap=2)
+    layers = (
+        replace(x, bias=x.bias if b else None) for x, b in zip(chain.layers, biases, strict=True)
+    )
+    chain = Chain(tuple(layers))
+    assert find_folding(chain, 700).starts == ((0, 2, 3, 4) if widths[3] == 2 else (0, 2, 4))
+    check_all(isa, chain, size, n=3, rows=700)
+
+
+@pytest.mark.parametrize("activation", [Activation.RELU, Activation.TANH])
+def test_layers_of_one_unit(isa, activation):
+    check_all(isa, *make_chain([4, 19, 1, 1, 6, 1], [activation] * 5), n=5, rows=600)
+    layers = [Layer(1, 1, 0, 1, activation)] * 3
+    check_all(isa, Chain(tuple(layers)), 2, n=5, rows=300)
 
 
 def test_shared_blocks_sum_their_gradients(fast_device):
