@@ -40,6 +40,8 @@ def pytest_configure(config):
     os.environ["JAX_PLATFORMS"] = _device(config).type
     os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(config.rootpath / "build" / "jax"))
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
     torch.backends.cudnn.allow_tf32 = False
 
 

@@ -31,11 +31,9 @@ def loop_counts(means, std, x, y, draws):
 
 
 def _in_chunks(count, means, x, draws):
-    """Calls count(k) on chunks of draws whose weights and activations fit in the cache."""
-    values = sum(w.numel() + len(x) * len(w) for w, _ in means)
-    chunk = max(
-        k for k in range(1, draws + 1) if draws % k == 0 and (k == 1 or k * values <= 2**22)
-    )
+    """Calls count(k) on chunks of draws whose weights and activations fit the cache, or a GPU."""
+    values, room = sum(w.numel() + len(x) * len(w) for w, _ in means), 2 ** (22 if x.is_cpu else 28)
+    chunk = max(k for k in range(1, draws + 1) if draws % k == 0 and (k == 1 or k * values <= room))
     return lambda: [count(chunk) for _ in range(draws // chunk)]
 
 

@@ -20,6 +20,14 @@ from typing import NamedTuple
 ROOT = Path(__file__).parent.parent
 GRACE = 6  # seconds in which an interrupted pytest may print what it has
 REPORTED_LINES = 200
+# A file, the tests wanted from it, and their share of the time.
+BENCHMARKS = {
+    "SVGD direction": ("test_pairwise.py", "test_svgd_direction and not keops", 0.12),
+    "Gradients": ("test_particles.py", "test_loss_and_grad and not loop and not tanh", 0.08),
+    "Training steps": ("test_train_svgd.py", "test_epoch", 0.08),
+    "Error counts": ("test_count_errors.py", "test_count_errors and not loop", 0.08),
+    "Sizes for a GPU": ("test_gpu.py", "test_gpu", 0.16),
+}
 
 
 class Stage(NamedTuple):
@@ -30,26 +38,23 @@ class Stage(NamedTuple):
 
 
 def stages(device):
-    workers = ["-n", str(min(12, os.cpu_count())), "--dist", "worksteal"] * bool(find_spec("xdist"))
+    workers = ["-n", str(min(15, os.cpu_count())), "--dist", "worksteal"] * bool(find_spec("xdist"))
     # Tests take the GPU through their fixtures, whose names then say "triton" or "gpu".
     tests = ["tests", "-k", "(triton or gpu) and not compile and not pretend", "--tb=short"]
-    if device == "cuda":
-        tests += ["-m", "slow or not slow"]
+    options = ["--device", device, "--seconds", "0.1", "--benchmark-quiet", "--tb=short"]
+    options += ["--quick"] * (device == "cpu")
+    needs = ("pytest", "pytest_benchmark")
 
-    def benchmark(name, file, share, selection=""):
-        options = ["--device", device, "--seconds", "0.2", "--benchmark-quiet", "--tb=short"]
-        arguments = [f"benchmarks/{file}", "-k", selection, *options]
-        return Stage(name, arguments, share, ("pytest", "pytest_benchmark"))
+    def select(*groups):
+        files = [f"benchmarks/{BENCHMARKS[name][0]}" for name in groups]
+        return [*files, "-k", " or ".join(f"({BENCHMARKS[name][1]})" for name in groups), *options]
 
-    shapes = "8x16833 or 16x2000000 or 1024x4096 or 4096x64 or 8192x2"
-    direction = f"test_svgd_direction and ({shapes}) and not keops"
+    # Compiling takes longer than timing, so it is done first, on every core, into the disk caches.
+    compiling = [*select(*list(BENCHMARKS)[:-1]), "--benchmark-disable", *workers]
     return [
-        Stage("Tests", tests + workers, 0.44, ("pytest", "hypothesis", "scipy")),
-        benchmark("Sizes for a GPU", "test_gpu.py", 0.16),
-        benchmark("SVGD direction", "test_pairwise.py", 0.12, direction),
-        benchmark("Gradients", "test_particles.py", 0.11, "test_loss_and_grad and (sine or 784)"),
-        benchmark("Training steps", "test_train_svgd.py", 0.08, "sine"),
-        benchmark("Error counts", "test_count_errors.py", 0.09),
+        Stage("Tests", tests + workers, 0.28, ("pytest", "hypothesis", "scipy")),
+        *[Stage("Compiling", compiling, 0.2, needs)] * bool(workers),
+        *(Stage(name, select(name), share, needs) for name, (*_, share) in BENCHMARKS.items()),
     ]
 
 
@@ -59,7 +64,7 @@ def run(command, seconds):
         process = subprocess.Popen(
             command,
             cwd=ROOT,
-            env=os.environ | {"PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": "2"},
+            env=os.environ | {"PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": "1"},
             stdout=log,
             stderr=subprocess.STDOUT,
             start_new_session=True,

@@ -13,7 +13,16 @@ from triton.runtime.jit import KernelInterface
 
 from fastbdl.backends.chain import Activation
 from fastbdl.backends.noise import Noise
-from fastbdl.backends.triton import errors, launching, mlp, pairwise, sampling, training, updates
+from fastbdl.backends.triton import (
+    blocks,
+    errors,
+    launching,
+    mlp,
+    pairwise,
+    sampling,
+    training,
+    updates,
+)
 from tests.backends.test_mlp import make_chain
 
 
@@ -45,6 +54,7 @@ def pairwise_calls(n, d):
             yield partial(pairwise.pair_matrix, x, y, lengthscale)
         yield partial(pairwise.pair_gradient, x, None, lengthscale, matrix, matrix)
     yield partial(pairwise.median_distance, x, stored)
+    yield partial(blocks.cross_forces, x, x, x, x, scale, "rbf", 1.0, x, x)
     for kernel in ("imq", "rbf"):
         yield partial(pairwise.stein_sum, x, x, scale, kernel, stored)
         yield partial(pairwise.direction, x, x, scale, kernel, stored, x)

@@ -1,14 +1,11 @@
-"""The primitives of `reference/blocks.py`, composed of the pairwise kernels."""
+"""The primitives of `reference/blocks.py`, on the pairwise kernels."""
 
-from itertools import product
-
-import torch
 from torch import Tensor
 
 from fastbdl.backends.reference.blocks import sift
-from fastbdl.backends.triton.pairwise import direction, pair_matrix
-
-_LEAST_BLOCK = 2**13  # rows: smaller launches leave a GPU idle
+from fastbdl.backends.triton.launching import WORKSPACE, beside
+from fastbdl.backends.triton.pairwise import Pairs, pair_matrix, sum_forces
+from fastbdl.backends.triton.tiles import DIRECT_COLUMNS
 
 
 def cross_forces(
@@ -22,24 +19,14 @@ def cross_forces(
     x_out: Tensor,
     y_out: Tensor,
 ) -> None:
-    """The forces within two blocks joined, less those within each. Equal blocks waste least."""
-
-    def forces(rows: Tensor, score: Tensor) -> Tensor:
-        out = torch.empty_like(rows)
-        direction(rows, score, lengthscale, kernel, None, out)
-        return out.mul_(scale * len(rows))
-
-    size = max(min(len(x), len(y)), _LEAST_BLOCK)
-
-    def blocks(*tensors: Tensor) -> list[tuple[Tensor, ...]]:
-        parts = zip(*(t.chunk(round(len(t) / size) or 1) for t in tensors), strict=True)
-        return [(rows, score, out, forces(rows, score)) for rows, score, out in parts]
-
-    for left, right in product(blocks(x, x_score, x_out), blocks(y, y_score, y_out)):
-        joined = forces(torch.cat([left[0], right[0]]), torch.cat([left[1], right[1]]))
-        parts = joined.split([len(left[0]), len(right[0])])
-        for (*_, out, within), part in zip((left, right), parts, strict=True):
-            out += part.sub_(within)
+    is_direct, length = x.shape[1] <= DIRECT_COLUMNS, beside(lengthscale, x)
+    height = len(x) if is_direct else max(1, WORKSPACE // len(y))
+    for rows, scores, out in zip(*(t.split(height) for t in (x, x_score, x_out)), strict=True):
+        matrix = None if is_direct else pair_matrix(rows, y, None)
+        pairs = Pairs(rows, y, y_score, length, matrix)
+        out += sum_forces(pairs, kernel, None, rows.new_empty(rows.shape), scale)
+        pairs = Pairs(y, rows, scores, length, None if matrix is None else matrix.T)
+        y_out += sum_forces(pairs, kernel, None, y.new_empty(y.shape), scale)
 
 
 def bracket_distances(x: Tensor, y: Tensor | None, low: float, high: float) -> tuple[int, Tensor]:

@@ -104,7 +104,7 @@ def product_forces(
 
     The slope is weight * ratio, and the centre c is the span's first row of y. Pairs that would
     cancel are left out, and then added about centres of their own. x[i] may well be y[first + i],
-    as it is whenever there is a score, so that pair comes from its direct difference.
+    so that pair comes from its direct difference. Given a score, it is so wherever y has that row.
 
     A DRAFT never adds the pairs that it leaves out, which frees registers for wider tiles. It marks
     their rows and span as `unfinished`, and the next launch redoes only those.
@@ -185,7 +185,7 @@ def product_forces(
         twin = tl.load(y + tl.where(meets, itself, 0).to(tl.int64) * d + c, filled, 0.0)
         forces += self_weight * ((own - twin) * push)
     else:
-        own_score = tl.load(score + (i + first - begin) * d + c, filled, 0.0)
+        own_score = tl.load(score + (i + first - begin) * d + c, filled & (i + first < m), 0.0)
         forces += self_weight * own_score
     if STEIN:
         by_row = tl.sum((forces * own_score).to(tl.float64), 1, keep_dims=True)

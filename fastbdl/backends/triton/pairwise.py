@@ -36,7 +36,7 @@ _LEAST_DRAFT = 2**29  # multiply-adds that take longer than a second launch
 _PANEL_STEP = max(SETTINGS["gram"])
 
 
-class _Pairs(NamedTuple):
+class Pairs(NamedTuple):
     """The kernels' first arguments; `forces.py` says what each law reads."""
 
     x: Tensor
@@ -54,7 +54,7 @@ class _Launch(NamedTuple):
     arguments: tuple[Any, ...] = ()  # after those that the kernels share
 
 
-def _plan(pairs: _Pairs, first: int, law: str, stein: bool) -> tuple[list[_Launch], int]:
+def _plan(pairs: Pairs, first: int | None, law: str, stein: bool) -> tuple[list[_Launch], int]:
     """The launches that suit these sizes, and the number of splits of the sum over y."""
     x = pairs.x
     (n, d), m = x.shape, pairs.y.shape[0]
@@ -62,7 +62,8 @@ def _plan(pairs: _Pairs, first: int, law: str, stein: bool) -> tuple[list[_Launc
         setting = pick("direct_forces", x, d)
         return [_Launch(direct_forces, ceil_div(n, setting["ROWS"]), setting)], 1
     setting = pick("few_forces", x, max(n, m))
-    if max(n, m) <= setting["TILE"]:
+    is_apart = first is None and pairs.score is not None
+    if max(n, m) <= setting["TILE"] and not is_apart:
         span = split_span(d, 1, _LEAST_COLUMNS, CHUNKS.value * setting["COLUMNS"])
         return [_Launch(few_forces, ceil_div(d, span), setting, (span,))], 1
     setting = pick("product_forces", x)
@@ -72,13 +73,13 @@ def _plan(pairs: _Pairs, first: int, law: str, stein: bool) -> tuple[list[_Launc
     programs = [down * ceil_div(d, each["COLUMNS"]) for each in settings]
     span = split_span(m, programs[0], _LEAST_SPAN, CHUNKS.value * setting["DEPTH"])
     splits = ceil_div(m, span)
-    rest = span, first, pairs.x.new_empty(splits, down) if drafting else None
+    rest = span, m if is_apart else first or 0, x.new_empty(splits, down) if drafting else None
     launches = zip(programs, settings, strict=True)
     return [_Launch(product_forces, count, each, rest) for count, each in launches], splits
 
 
-def _forces(
-    pairs: _Pairs, law: str, first: int | None, out: Tensor | None, scale: float = 1.0
+def sum_forces(
+    pairs: Pairs, law: str, first: int | None, out: Tensor | None, scale: float = 1.0
 ) -> Tensor:
     """The forces into `out` or, with none, the Stein sum. x is y from row `first`, if given."""
     x = pairs.x
@@ -87,7 +88,7 @@ def _forces(
     strides = (*matrix_strides, *((0, 0) if pairs.grad is None else pairs.grad.stride()))
     sizes = (n, m, d, *strides, int(first is not None), scale)
 
-    launches, splits = _plan(pairs, first or 0, law, out is None)
+    launches, splits = _plan(pairs, first, law, out is None)
     if out is None:
         parts = x.new_empty(splits * launches[0].programs, dtype=torch.float64)
     else:
@@ -102,22 +103,22 @@ def _forces(
 
 def _panels(
     x: Tensor, score: Tensor, lengthscale: Tensor, distances: Tensor | None
-) -> Iterator[tuple[int, _Pairs]]:
+) -> Iterator[tuple[int, Pairs]]:
     """Ranges of rows against all the particles. Each overwrites the distances of the last."""
     n, d = x.shape
     height = max(1, WORKSPACE // (n * _PANEL_STEP)) * _PANEL_STEP
     lengthscale = beside(lengthscale, x)
     if d <= DIRECT_COLUMNS:
-        yield 0, _Pairs(x, x, score, lengthscale, None)
+        yield 0, Pairs(x, x, score, lengthscale, None)
     elif distances is not None or n <= height:
         matrix = pair_matrix(x, None, None) if distances is None else distances
-        yield 0, _Pairs(x, x, score, lengthscale, matrix)
+        yield 0, Pairs(x, x, score, lengthscale, matrix)
     else:
         panel = x.new_empty(height, n)
         for first in range(0, n, height):
             rows = x[first : first + height]
             matrix = fill_matrix(rows, x, None, panel[: len(rows)], first)
-            yield first, _Pairs(rows, x, score, lengthscale, matrix)
+            yield first, Pairs(rows, x, score, lengthscale, matrix)
 
 
 def pair_matrix(x: Tensor, y: Tensor | None, lengthscale: Tensor | None) -> Tensor:
@@ -128,9 +129,9 @@ def pair_matrix(x: Tensor, y: Tensor | None, lengthscale: Tensor | None) -> Tens
 def pair_gradient(
     x: Tensor, y: Tensor | None, lengthscale: Tensor | None, matrix: Tensor, grad: Tensor
 ) -> Tensor:
-    pairs = _Pairs(x, x if y is None else y, None, beside(lengthscale, x), matrix, grad)
+    pairs = Pairs(x, x if y is None else y, None, beside(lengthscale, x), matrix, grad)
     law = "distances" if lengthscale is None else "kernel"
-    return _forces(pairs, law, 0 if y is None else None, torch.empty_like(x))
+    return sum_forces(pairs, law, 0 if y is None else None, torch.empty_like(x))
 
 
 def direction(
@@ -142,11 +143,11 @@ def direction(
     out: Tensor,
 ) -> None:
     for first, pairs in _panels(x, score, lengthscale, distances):
-        _forces(pairs, kernel, first, out[first : first + len(pairs.x)], 1 / len(x))
+        sum_forces(pairs, kernel, first, out[first : first + len(pairs.x)], 1 / len(x))
 
 
 def stein_sum(
     x: Tensor, score: Tensor, lengthscale: Tensor, kernel: str, distances: Tensor | None
 ) -> Tensor:
     panels = _panels(x, score, lengthscale, distances)
-    return torch.stack([_forces(pairs, kernel, first, None) for first, pairs in panels]).sum()
+    return torch.stack([sum_forces(pairs, kernel, first, None) for first, pairs in panels]).sum()
