@@ -137,10 +137,10 @@ class Workspace {
   // Writes the block's gradient to `grad`, or adds it. Only the blocks of the layers are touched.
   void backward(const float* flat, const Inputs& x, float* grad, bool add) const {
     const Block block = x.block;
-    float *dz = output_gradient(), *dh = at(net_.units + net_.widest);
+    float* dz = output_gradient();
     undo_output(block);
     bool has_bias_gradient = false;
-    for (Index l = net_.steps.size(); l-- > 0; std::swap(dz, dh)) {
+    for (Index l = net_.steps.size(); l-- > 0;) {
       const Network::Step& step = net_.steps[l];
       const float* h = l ? at(net_.steps[l - 1].values) : x.by_unit.data;
       if (step.bias >= 0 && !has_bias_gradient) {
@@ -150,10 +150,11 @@ class Workspace {
       if (has_bias_gradient) {
         const Network::Step& below = net_.steps[l - 1];
         with_gate(below, [&](const float* kept, auto gate) {
-          lone_unit_backward(step, flat, dz, h, block, kept, dh, gate, grad + step.weight,
-                             add || step.adds_weight, below.bias >= 0 ? grad + below.bias : nullptr,
-                             add || below.adds_bias);
+          lone_unit_backward(step, flat, dz, at(below.values), block, kept, gate,
+                             grad + step.weight, add || step.adds_weight,
+                             below.bias >= 0 ? grad + below.bias : nullptr, add || below.adds_bias);
         });
+        dz = at(below.values);
         continue;
       }
       if ((l || !net_.packs_inputs()) && prefers_dots(step, block.rows, l == 0)) {
@@ -164,9 +165,11 @@ class Workspace {
         weight_gradient(step, dz, transposed, block, grad + step.weight, add || step.adds_weight);
       }
       if (l == 0) return;
+      float* const dh = at(net_.units + (dz == output_gradient() ? net_.widest : 0));
       with_gate(net_.steps[l - 1], [&](const float* kept, auto gate) {
         backward_product(step, flat, dz, block, kept, dh, gate);
       });
+      dz = dh;
     }
   }
 

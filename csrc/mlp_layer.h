@@ -149,12 +149,12 @@ inline void dot_units(const float* many, Index count, const float* one, Block bl
   }
 }
 
-// For a layer with one output, all that follows from dz in one pass over h: dW, dh as in
-// backward_product, and the sums of dh, which are the gradient in the bias below (null: none).
+// For a layer with one output, all that follows from dz in one pass over h: dW; dh as in
+// backward_product, which replaces h; and its sums, the gradient in the bias below (null: none).
 template <class Gate>
-void lone_unit_backward(const Layer& layer, const float* flat, const float* dz, const float* h,
-                        Block block, const float* kept, float* dh, Gate gate, float* dw,
-                        bool add_dw, float* db, bool add_db) {
+void lone_unit_backward(const Layer& layer, const float* flat, const float* dz, float* h,
+                        Block block, const float* kept, Gate gate, float* dw, bool add_dw,
+                        float* db, bool add_db) {
   constexpr int kUnits = kLanes / 2;
   for (Index first = 0; first < layer.inputs; first += kUnits) {
     const Index count = std::min<Index>(kUnits, layer.inputs - first);
@@ -167,13 +167,15 @@ void lone_unit_backward(const Layer& layer, const float* flat, const float* dz, 
                                 splat(flat[layer.weight + units[1]])};
       for (Index row = 0; row < block.rows; row += kLanes) {
         const Floats by_output = load(dz + row);
+        Floats by_inputs[2];
         unroll<2>([&](auto i) FASTBDL_LAMBDA {
           const Index at = units[i] * block.stride + row;
-          const Floats by_input = gate(weights[i] * by_output, kept + at);
+          by_inputs[i] = gate(weights[i] * by_output, kept + at);
           sums[2 * pair + i] += load(h + at) * by_output;
-          sums[kUnits + 2 * pair + i] += by_input;
-          store(dh + at, by_input);
+          sums[kUnits + 2 * pair + i] += by_inputs[i];
         });
+        unroll<2>([&](auto i)
+                      FASTBDL_LAMBDA { store(h + units[i] * block.stride + row, by_inputs[i]); });
       }
     });
     const Floats totals = sum_each(sums);

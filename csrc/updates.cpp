@@ -11,7 +11,7 @@ namespace {
 using Gamma = std::optional<std::pair<double, double>>;
 
 // The values of one task. Fewer do not pay for waking a thread.
-constexpr Index kTaskValues = 1 << 14;
+constexpr Index kTaskValues = 1 << 12;
 
 // score = scale * score - precision * w. Returns |w|^2.
 double add_prior(const float* w, float* score, Index size, float scale, float precision) {
