@@ -17,6 +17,13 @@ constexpr Index kLeastTaskWork = 1 << 17;
 // The memory for the gradients of blocks that different threads compute for one particle.
 constexpr Index kPartialValues = 1 << 24;
 
+constexpr Index kParticlesPerPacking = 32;
+
+struct Task {
+  Workspace space;
+  const float* packed;  // The wave's blocks of inputs.
+};
+
 class Batch {
  public:
   const Index n, d, rows;
@@ -36,6 +43,7 @@ class Batch {
         wave_(std::clamp<Index>(
             std::min(kWaveValues / Inputs::values(net), kMostTaskWork / block_work_),
             std::min<Index>(ceil_div(threads, n), blocks_), blocks_)),
+        packs_in_tasks_(blocks_ == 1 && !net.packs_inputs() && n >= 4 * threads),
         packed_(wave_ * Inputs::values(net)) {
     require(n > 0 && x.shape(0) > 0 && Index(x.shape(1)) == net.inputs, "x must be (rows, inputs)");
   }
@@ -44,10 +52,10 @@ class Batch {
   template <class Write>
   void forward(const Write& write) {
     for_each_wave([&](Index count) {
-      share(count * n, block_work_, [&](const Workspace& space, Index item) {
+      share(count * n, block_work_, [&](const Task& task, Index item) {
         const Index particle = item / count, b = item % count;
-        const Inputs x = inputs(b);
-        write(particle, first_row(b), x.block, space.forward(weights_ + particle * d, x));
+        const Inputs x = inputs(task, b);
+        write(particle, first_row(b), x.block, task.space.forward(weights_ + particle * d, x));
       });
     });
   }
@@ -58,8 +66,9 @@ class Batch {
   void differentiate(const Loss& loss, float* losses, float* grad) {
     std::vector<double> totals(n);
     const auto gaps = unused_columns();
-    const auto run = [&](const Workspace& space, Index particle, Index b, float* to, bool add) {
-      const Inputs x = inputs(b);
+    const auto run = [&](const Task& task, Index particle, Index b, float* to, bool add) {
+      const Workspace& space = task.space;
+      const Inputs x = inputs(task, b);
       const float* flat = weights_ + particle * d;
       const double value =
           loss(particle, first_row(b), x.block, space.forward(flat, x), space.output_gradient());
@@ -75,10 +84,10 @@ class Batch {
       const bool splits =
           count > 1 && n < 4 * threads_ && n % threads_ * count * d <= kPartialValues;
       const Index whole = splits ? n - n % threads_ : n;
-      share(whole, count * block_work_, [&](const Workspace& space, Index particle) {
+      share(whole, count * block_work_, [&](const Task& task, Index particle) {
         double total = totals[particle];
         for (Index b = 0; b < count; ++b) {
-          total += run(space, particle, b, grad + particle * d, start_ + b > 0);
+          total += run(task, particle, b, grad + particle * d, start_ + b > 0);
         }
         totals[particle] = total;
       });
@@ -86,8 +95,8 @@ class Batch {
       const Index parts = (n - whole) * count;
       const Scratch<float> partials(parts * d);
       std::vector<double> values(parts);
-      share(parts, block_work_, [&](const Workspace& space, Index part) {
-        values[part] = run(space, whole + part / count, part % count, &partials[part * d], false);
+      share(parts, block_work_, [&](const Task& task, Index part) {
+        values[part] = run(task, whole + part / count, part % count, &partials[part * d], false);
       });
       for (Index part = 0; part < parts; ++part) totals[whole + part / count] += values[part];
       add_partials(partials.data(), n - whole, count, grad + whole * d);
@@ -99,28 +108,36 @@ class Batch {
   Index first_row(Index b) const { return (start_ + b) * net.block_rows; }
   Index rows_in(Index b) const { return std::min(net.block_rows, rows - first_row(b)); }
   float* packed(Index b) const { return &packed_[b * Inputs::values(net)]; }
-  Inputs inputs(Index b) const { return {net, rows_in(b), packed(b)}; }
+  Inputs inputs(const Task& task, Index b) const {
+    return {net, rows_in(b), task.packed + b * Inputs::values(net)};
+  }
 
   template <class Body>
   void for_each_wave(const Body& body) {
     for (start_ = 0; start_ < blocks_; start_ += wave_) {
       const Index count = std::min(wave_, blocks_ - start_);
       const bool is_large = 8 * count * Inputs::values(net) > kLeastTaskWork;
-      parallel_for(count, is_large ? threads_ : 1, [&](Index b) {
+      parallel_for(packs_in_tasks_ ? 0 : count, is_large ? threads_ : 1, [&](Index b) {
         Inputs::pack(net, x_ + first_row(b) * net.inputs, rows_in(b), packed(b));
       });
       body(count);
     }
   }
 
-  // Runs body(workspace, item) for each item, several to a task if each is little work.
+  // Runs body(task, item) for each item, several to a task if each is little work.
   template <class Body>
   void share(Index items, Index work, const Body& body) const {
-    const Index group = ceil_div(kLeastTaskWork, work);
-    parallel_for(ceil_div(items, group), threads_, [&](Index task) {
-      const Workspace space(net);
-      for (Index item = task * group; item < std::min(items, (task + 1) * group); ++item) {
-        body(space, item);
+    Index group = ceil_div(kLeastTaskWork, work);
+    if (packs_in_tasks_) {
+      const Index most = std::clamp<Index>(kMostTaskWork / work, 1, kParticlesPerPacking);
+      group = std::max(group, ceil_div(items, round_up(ceil_div(items, most), threads_)));
+    }
+    parallel_for(ceil_div(items, group), threads_, [&](Index number) {
+      const Scratch<float> own(packs_in_tasks_ ? Inputs::values(net) : 1);
+      if (packs_in_tasks_) Inputs::pack(net, x_, rows, own.data());
+      const Task task{Workspace(net), (packs_in_tasks_ ? own : packed_).data()};
+      for (Index item = number * group; item < std::min(items, (number + 1) * group); ++item) {
+        body(task, item);
       }
     });
   }
@@ -161,6 +178,8 @@ class Batch {
   const float *const weights_, *const x_;
   const int threads_;
   const Index blocks_, block_work_, wave_;
+  // One small block is quicker to lay out again than to fetch from another core's cache.
+  const bool packs_in_tasks_;
   const Scratch<float> packed_;
   Index start_ = 0;  // The wave's first block.
 };
