@@ -37,13 +37,3 @@ class Failure(NamedTuple):
         error = self.kind(f"rank {rank} failed with {self.cause}")
         error.rank = rank
         return error
-
-
-def announced(error: Exception) -> Exception:
-    """Mark an error that no other rank needs to be told of, or can be."""
-    error.fastbdl_announced = True  # type: ignore[attr-defined]
-    return error
-
-
-def is_announced(error: Exception) -> bool:
-    return getattr(error, "fastbdl_announced", False)

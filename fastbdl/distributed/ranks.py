@@ -21,7 +21,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fastbdl.distributed.errors import Failure, RankError, announced, is_announced
+from fastbdl.distributed.errors import Failure, RankError
 
 T = TypeVar("T")
 
@@ -101,10 +101,10 @@ class Ranks:
         try:
             yield
         except Exception as error:
-            if not is_announced(error):
+            if self.group.group_name not in getattr(error, "fastbdl_known_to", ()):
                 with suppress(RankError):
                     self._meet(_Purpose.FAILURE, failure=Failure.of(error))
-                announced(error).add_note(f"raised on rank {self.rank} of {self.size}")
+                self._known(error).add_note(f"raised on rank {self.rank} of {self.size}")
             raise
         self._meet(_Purpose.END)
 
@@ -203,6 +203,11 @@ class Ranks:
         self._run(dist.all_to_all_single, *buffers, *splits)
         return out if arrived is out else out.copy_(arrived)
 
+    def _known(self, error: Exception) -> Exception:
+        """Mark an error that this group's other ranks need not be told of, or cannot be."""
+        vars(error).setdefault("fastbdl_known_to", []).append(self.group.group_name)
+        return error
+
     def _carrier(self, tensor: Tensor) -> torch.device:
         return tensor.device if tensor.device.type in self._direct else self._home
 
@@ -213,7 +218,7 @@ class Ranks:
             lost = RankError(
                 f"rank {self.rank} lost contact with another, which has died or not made this call"
             )
-            raise announced(lost) from error
+            raise self._known(lost) from error
 
     def _meet(
         self, purpose: _Purpose, numbers: Sequence[float] = (), failure: Failure | None = None
@@ -229,10 +234,10 @@ class Ranks:
         if _Purpose.FAILURE in purposes:
             rank = purposes.index(_Purpose.FAILURE)
             failures = self._swap_messages(message, [card[1] for card in cards])
-            raise announced(failures[rank].as_error(rank))
+            raise self._known(failures[rank].as_error(rank))
         if len(set(purposes)) > 1:
             calls = ", ".join(each.name.lower() for each in purposes)
-            raise announced(
+            raise self._known(
                 RankError(f"every rank must make the same calls in the same order, got: {calls}")
             )
         return [card[2 : 2 + len(numbers)] for card in cards]

@@ -26,8 +26,8 @@ SIZES = sorted({min(size, MOST_RANKS) for size in (2, 3)})
 # Polls of a second each, so that time for which the tests are suspended does not count.
 _PATIENCE = 300
 
-# These take seconds to import. The server does it once, and forks the workers.
-_CONTEXT = multiprocessing.get_context("forkserver")
+# These take seconds to import. The server does it once and forks the workers, which CUDA forbids.
+_CONTEXT = multiprocessing.get_context("forkserver" if DEVICE == "cpu" else "spawn")
 _CONTEXT.set_forkserver_preload(
     ["pytest", "fastbdl", "torch._dynamo", "torch.distributed.checkpoint"]
 )

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from fastbdl import distributed, ops
-from fastbdl.distributed import Ranks, columns, median, ring, stein
+from fastbdl.distributed import Ranks, columns, median, ring, rows, stein
 from fastbdl.distributed.shards import Shards
 from tests.memory import peak_growth
 from tests.ops import clouds, truth
@@ -35,6 +35,7 @@ def small_limits():
         (columns, "_CHUNK_ON_CPU", 1),
         (columns, "_CHUNK_ON_GPU", 1),
         (columns, "_FLOAT32_TERMS", 3),
+        (rows, "_REPEATED_RANKS", 0),
         (ring, "_VISITING", 1),
         (median, "_TILE_BYTES", 4 * 50**2),
     ):
@@ -105,12 +106,12 @@ def _degenerate(group, device, n, d):
             x[:distinct] = torch.randn(distinct, d)
             result = sharded(group, device, x, score)
             assert truth.direction_error(result, x, score, truth.median_lengthscale(x)) <= 1e-5
-        for bad, lengthscale, rows in product((math.nan, math.inf, 1e30), ("median", 1.0), (n, 1)):
-            if rows == 1 and (bad == 1e30 or d < 64 * 3):
+        for bad, lengthscale, m in product((math.nan, math.inf, 1e30), ("median", 1.0), (n, 1)):
+            if m == 1 and (bad == 1e30 or d < 64 * 3):
                 continue
-            x = torch.randn(rows, d)
+            x = torch.randn(m, d)
             x[-1, -1] = bad
-            assert sharded(group, device, x, score[:rows], lengthscale=lengthscale).isnan().all()
+            assert sharded(group, device, x, score[:m], lengthscale=lengthscale).isnan().all()
         x = torch.zeros(n, d)
         x[:, -1] = torch.arange(n) * 1e-30
         with pytest.raises(ValueError, match="rescale them"):
@@ -150,8 +151,8 @@ def test_the_median_is_exact(pools, largest, fault):
 @pytest.mark.parametrize("counts", [(3,), (2, 3), (2, 0, 5, 1), (3,) * 5, (1, 4, 0, 2, 3, 3)])
 def test_the_ring_takes_each_pair_once(counts):
     size = len(counts)
-    rows = [range(sum(counts[:rank]), sum(counts[: rank + 1])) for rank in range(size)]
-    pairs = [pair for own in rows for pair in combinations(own, 2)]
+    held = [range(sum(counts[:rank]), sum(counts[: rank + 1])) for rank in range(size)]
+    pairs = [pair for own in held for pair in combinations(own, 2)]
     visits = [
         ring.Visit(Shards(SimpleNamespace(rank=rank, size=size), counts), range(1, size // 2 + 1))
         for rank in range(size)
@@ -159,10 +160,10 @@ def test_the_ring_takes_each_pair_once(counts):
     for rank, visit in enumerate(visits):
         assert visit._received == [other._sent[rank] for other in visits]
         visitors = [
-            i for own, other in zip(rows, visits, strict=True) for i in own[other._lent[rank]]
+            i for own, other in zip(held, visits, strict=True) for i in own[other._lent[rank]]
         ]
         for own, theirs in visit.blocks:
-            pairs += [tuple(sorted(pair)) for pair in product(rows[rank][own], visitors[theirs])]
+            pairs += [tuple(sorted(pair)) for pair in product(held[rank][own], visitors[theirs])]
     assert sorted(pairs) == list(combinations(range(sum(counts)), 2))
 
 

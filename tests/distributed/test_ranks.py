@@ -61,6 +61,18 @@ def test_ranks_count_within_their_group(pools):
     assert pools(3).run(_subgroup) == [None, (0, [1, 2]), (1, [1, 2])]
 
 
+def _fail_in_a_subgroup(group, device):
+    inner = dist.new_group([1, 2])
+    with Ranks(group).together():
+        if dist.get_rank():
+            with Ranks(inner).together():
+                assert dist.get_rank() == 1, "no good"
+
+
+def test_a_failure_in_a_subgroup_reaches_the_group_around_it(pools):
+    assert all("no good" in error.message for error in pools(3).errors(_fail_in_a_subgroup))
+
+
 def _disagree(group, device):
     ranks = Ranks(group)
     with ranks.together():

@@ -1,0 +1,65 @@
+"""What Monte Carlo adds to a certificate, against its time, for the two estimators.
+
+    python experiments/certificate.py
+    torchrun --nproc-per-node 2 experiments/certificate.py
+
+One posterior tells dresses from shirts on 2,000 rows, with a data-free prior. The slack is its
+bound with N samples, less the bound that the same empirical error would give if it were exact.
+"""
+
+from dataclasses import replace
+
+from session import column, parser, started
+
+from fastbdl import datasets, pacbayes
+from fastbdl.demos.pacbayes import make_model
+
+BY_ROW, BY_PASS = "a network for each row", "each network on all rows"
+
+
+def measure(session, posterior, certificate, data, estimator, passes):
+    block_rows = 1 if estimator == BY_ROW else certificate.n
+    start = session.clock()
+    estimate = posterior.estimate_error(data, passes, 0, block_rows=block_rows, group=session.group)
+    seconds = session.clock() - start
+    bound, exact = (
+        replace(certificate, empirical_error=estimate.mean, mc_samples=samples).recompute()
+        for samples in (estimate.samples, 10**30)
+    )
+    row = {"estimator": estimator, "passes": passes, "N": estimate.samples, "seconds": seconds}
+    return row | {"error": estimate.mean, "bound": bound, "slack": bound - exact}
+
+
+def plot(rows, slack_axes, bound_axes):
+    for ax, name, scale in ((slack_axes, "slack", "log"), (bound_axes, "bound", "linear")):
+        for estimator in (BY_ROW, BY_PASS):
+            values = (column(rows, key, estimator=estimator) for key in ("seconds", name))
+            ax.plot(*values, "o-", label=estimator)
+        ax.set(xlabel="seconds of Monte Carlo", ylabel=name, xscale="log", yscale=scale)
+    bound_axes.legend()
+
+
+def main():
+    options = parser(__doc__)
+    options.add_argument("--passes", type=int, nargs="+", default=[10**k for k in range(5)])
+    options.add_argument("--epochs", type=int, help="of the optimisation of the bound")
+    args = options.parse_args()
+    with started("certificate", args) as session:
+        data = [tensor.to(session.device) for tensor in datasets.dress_vs_shirt()[0]]
+        prior = pacbayes.Prior.at_init(lambda: make_model().to(session.device), seed=0)
+        posterior = pacbayes.optimize_bound(
+            prior, data, epochs=args.epochs, seed=0, progress=session.leads
+        )
+        certificate = pacbayes.certify(
+            posterior, prior, data, passes=1, seed=0, group=session.group, progress=False
+        )
+        rows = []
+        cases = [(estimator, passes) for passes in args.passes for estimator in (BY_ROW, BY_PASS)]
+        for estimator, passes in session.progress(cases, unit="estimate"):
+            measure(session, posterior, certificate, data, estimator, min(passes, 100))  # warms up
+            rows.append(measure(session, posterior, certificate, data, estimator, passes))
+        session.finish(rows, plot, (1, 2))
+
+
+if __name__ == "__main__":
+    main()
