@@ -1,5 +1,6 @@
 """Replays small, repeated calls from CUDA graphs: their launches cost more than their work."""
 
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -19,14 +20,18 @@ _PLAIN_CALLS = 2  # they compile the kernels, which cannot be done while capturi
 
 def _capture(call: Callable[[], R], device: torch.device) -> tuple[Callable[[], None], R]:
     """A function that repeats the call's kernels, and the tensors that they write."""
-    graph = torch.cuda.CUDAGraph()
-    # A DataLoader's threads may go on using the device meanwhile.
-    with (
-        torch.cuda.device(device),
-        torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"),
-    ):
-        result = call()
-    return graph.replay, result
+    graph, was_collecting = torch.cuda.CUDAGraph(), gc.isenabled()
+    gc.disable()  # To free an old graph would spoil the capture.
+    try:
+        # A DataLoader's threads may go on using the device meanwhile.
+        with (
+            torch.cuda.device(device),
+            torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"),
+        ):
+            return graph.replay, call()
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 def can_capture(tensor: Tensor) -> bool:

@@ -124,6 +124,7 @@ def define(
     fake: Callable[..., Any],
     setup_context: Callable[[Any, tuple[Any, ...], Any], None] | None = None,
     backward: Callable[..., Any] | None = None,
+    tags: tuple[torch.Tag, ...] = (),
 ) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """Register the decorated function as `torch.ops.fastbdl.<its name>`, and return its caller.
 
@@ -134,7 +135,7 @@ def define(
 
     def register(compute: Callable[P, R]) -> Callable[P, R]:
         name = compute.__name__.lstrip("_")
-        _LIBRARY.define(name + torch.library.infer_schema(compute, mutates_args=()))
+        _LIBRARY.define(name + torch.library.infer_schema(compute, mutates_args=()), tags=tags)
         _LIBRARY.impl(name, compute, "CompositeExplicitAutograd")
         op = getattr(torch.ops.fastbdl, name).default
         torch.library.register_fake(op, fake, lib=_LIBRARY)

@@ -130,6 +130,8 @@ def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     fake=lambda x, mean, std, bias, *_: x.new_empty(bias.shape[0], x.shape[1], mean.shape[0]),
     setup_context=_keep_operands,
     backward=_linear_backward,
+    # On a GPU its first call keeps a table of layers, which must not lie in a graph's memory.
+    tags=(torch.Tag.cudagraph_unsafe,),
 )
 def _sampled_linear(
     x: Tensor, mean: Tensor, std: Tensor, bias: Tensor, key: int, draw: int, index: int

@@ -122,11 +122,16 @@ class Batches:
             yield *self._source.take(), (len(self.rows),)
             return
         order, sizes = self._epoch()
-        order = order.to(self._source.tensors[0].device, non_blocking=True)
+        rows = self._source
+        order = order if rows.indices is None else rows.indices[order]
+        order, rows = (
+            order.to(rows.tensors[0].device, non_blocking=True),
+            replace(rows, indices=None),
+        )
         count = min(most, max(1, most_bytes // (max(sizes) * self.row_bytes)))
         groups = [tuple(sizes[i : i + count]) for i in range(0, len(sizes), count)]
         for index, group in zip(order.split_with_sizes([*map(sum, groups)]), groups, strict=True):
-            yield *self._source.take(index), group
+            yield *rows.take(index), group
 
     def _epoch(self) -> tuple[Tensor, list[int]]:
         """The indices of an epoch's rows, and the size of each batch."""

@@ -109,5 +109,6 @@ class Sprint:
             torch.sum(loss, 0, out=report[k])
             stepper.adam_step(score, *factors[k])
         if statistics := stepper.kernel.statistics(stepper.previous):
-            report[-2], report[-1] = statistics
+            for slot, value in zip(report[-2:], statistics, strict=True):
+                slot.fill_(value)  # A copy of a lengthscale from the host could not be captured.
         return report

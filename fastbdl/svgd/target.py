@@ -17,7 +17,7 @@ from fastbdl.backends import updates
 from fastbdl.models.attributes import summarise
 from fastbdl.models.data import move
 from fastbdl.models.gradients import Task
-from fastbdl.models.losses import LossFn, stock_kind
+from fastbdl.models.losses import SQUARED_ERROR, LossFn, stock_kind
 from fastbdl.models.outside import SCALARS
 from fastbdl.models.particles import Particles
 from fastbdl.models.seeds import seeded
@@ -140,7 +140,10 @@ class Target:
         """The task for batches of this many such rows, if kernels alone have served one before."""
         key = ((rows, *inputs.shape[1:]), inputs.dtype, (rows, *y.shape[1:]), y.dtype)
         task = self._fused_tasks.get(key)
-        return task if task and task.has_kernel else None
+        if task is None or not task.has_kernel:
+            return None
+        # A label held as a float may be no whole number, which only a check would see.
+        return None if y.is_floating_point() and task.loss.kernel != SQUARED_ERROR else task
 
     def unchecked(self, task: Task, x: Tensor, inputs: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         """As a call after step 0, for a `kernel_task`. It never waits for the device."""

@@ -8,7 +8,7 @@ from itertools import count
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, Subset, TensorDataset
 
 import fastbdl
 from fastbdl.backends import graphs
@@ -137,6 +137,13 @@ def test_a_loader_on_the_host_with_its_own_generator(captures, monkeypatch):
         assert_as_step_by_step(
             monkeypatch, lambda: train(loader, nn.CrossEntropyLoss(), outputs=3, device=device)
         )
+
+
+def test_a_subset_of_rows_on_the_device(captures, monkeypatch):
+    with accelerator() as (device, _):
+        x = torch.randn(20, 3, device=device)
+        rows = Subset(TensorDataset(x, x[:, 0]), range(3, 20, 2))
+        assert_as_step_by_step(monkeypatch, lambda: train(rows, batch_size=3))
 
 
 def test_more_steps_add_no_waits(captures, where):
