@@ -68,7 +68,7 @@ class FlatModel(nn.Module):
         self.last_plan: Plan | None = None
         self._fingerprint = fingerprint(model)
         self._planner, self._plans = Planner(model.parameters()), dict[Any, Plan]()
-        self._features: dict[Any, tuple[int, ...]] = {}
+        self._features: dict[Any, tuple[int, ...] | None] = {}
         self._modes = self._read_modes()
         for position, tensor in enumerate(self.layout.tensors[len(self.layout.entries) :]):
             self.register_buffer(f"state{position}", tensor.detach()[None])
@@ -188,10 +188,10 @@ class FlatModel(nn.Module):
         if not whole_numbers(inputs) or fused.under_transform():
             return ()
         key = tuple((tensor.dtype, tensor.ndim) for tensor in tensors_in(inputs))
-        if key not in self._features:
+        if self._features.get(key) is None:
             weights = flat.reshape(-1, flat.shape[-1])[0, : self.size]
             self._features[key] = find_features(lambda: self.module(weights), inputs, flat)
-        return self._features[key]
+        return self._features[key] or ()
 
     def route(self, flat: Tensor) -> Route:
         """How the last call ran. Before any, how rows as wide as the first Linear would run."""

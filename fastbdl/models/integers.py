@@ -33,14 +33,18 @@ def as_floats(values: Any, positions: tuple[int, ...], dtype: torch.dtype) -> An
     )
 
 
-def find_features(build: Callable[[], nn.Module], inputs: Any, like: Tensor) -> tuple[int, ...]:
+def find_features(
+    build: Callable[[], nn.Module], inputs: Any, like: Tensor
+) -> tuple[int, ...] | None:
     """The fewest of the tensors in (args, kwargs) that must become floats for a module to run.
 
-    `build` gives a copy of the module to try them on. None is named if that would not help.
+    `build` gives a copy of the module to try them on. The result is None if it never runs.
     """
     candidates = whole_numbers(inputs)
     sizes = range(len(candidates) + 1) if len(candidates) <= _MOST_TRIED else (0, len(candidates))
-    for size in sizes if candidates else ():
+    if not candidates:
+        return ()
+    for size in sizes:
         for positions in combinations(candidates, size):
             args, kwargs = tree_map_only(
                 Tensor, torch.clone, as_floats(inputs, positions, like.dtype)
@@ -51,4 +55,4 @@ def find_features(build: Callable[[], nn.Module], inputs: Any, like: Tensor) -> 
             except (RuntimeError, TypeError, ValueError, IndexError):
                 continue
             return positions
-    return ()
+    return None

@@ -64,7 +64,7 @@ def materialize(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any])
     first = next(model.parameters())
     like = torch.empty(0, device=first.device, dtype=first.dtype)
     inputs = tree_map_only(Tensor, torch.clone, bind(model, like, args, kwargs))
-    features = find_features(partial(copy_module, model), inputs, like)
+    features = find_features(partial(copy_module, model), inputs, like) or ()
     args, kwargs = as_floats(inputs, features, like.dtype)
     with torch.no_grad():
         model.eval()(*args, **kwargs)

@@ -130,7 +130,9 @@ def certify(
             if ranks.size > 1 or checkpoint is not None:
                 settings |= {"posterior": posterior.digest(), "data": rows.digest()}
                 shared = {"delta": delta, "delta_mc": delta_mc, "attempts": attempts}
-                ranks.agree(**settings, **shared, passes=passes, prior=prior.digest())
+                ranks.agree(
+                    **settings, **shared, passes=passes, prior=(prior.origin, prior.digest())
+                )
             n, estimators = len(rows), Estimators(classifier, mean, posterior.std)
             if passes is None:
                 c = complexity(choice.kl, choice.cost, n, delta)

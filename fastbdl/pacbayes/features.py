@@ -75,7 +75,7 @@ def likely_units(batches: Batches) -> list[Units]:
 
     Either is left out if it would change nothing, or if no weights can absorb it.
     """
-    x = batches.sample(2048)
+    x = batches.sample(min(2048, batches.classifier.piece_rows))
     if not isinstance(x, Tensor) or not x.is_floating_point() or not x.any():
         return []
     # Dividing first keeps the squares finite.

@@ -14,7 +14,7 @@ from fastbdl.models.head import call_module
 from fastbdl.models.particles import Particles
 from fastbdl.models.seeds import seeded
 from fastbdl.pacbayes.features import column_scales, likely_units
-from fastbdl.pacbayes.runs import Batches, check_progress
+from fastbdl.pacbayes.runs import Batches, Run, check_progress
 from fastbdl.pacbayes.units import Units
 
 # Over the whole run, weight decay alone would shrink the weights by e^-3.
@@ -39,7 +39,10 @@ def default_recipes(per_epoch: int) -> list[Recipe]:
 
 
 def best_recipe(
-    recipes: list[Recipe], batches: Batches, make: Callable[[Batches, Recipe], "Learner"]
+    recipes: list[Recipe],
+    batches: Batches,
+    make: Callable[[Batches, Recipe], "Learner"],
+    progress: bool,
 ) -> Recipe:
     """The recipe that, trained on three quarters of the rows, best predicts the others.
 
@@ -53,8 +56,7 @@ def best_recipe(
 
     def trial(recipe: Recipe) -> Tensor:
         learner = make(training, recipe)
-        for number in range(learner.steps):
-            learner.step(number)
+        Run("regularisation", 0, None).complete(learner, {}, progress)
         return learner.calibrated_losses(batches.rows.subset(held))
 
     losses = torch.stack([trial(recipe) for recipe in recipes])

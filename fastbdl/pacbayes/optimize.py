@@ -67,7 +67,9 @@ def _guessing_errors(batches: Batches) -> int:
     return len(labels) - int(labels.bincount().max())
 
 
-def _best_units(batches: Batches, descend: Callable[..., Descent], steps: int) -> Units | None:
+def _best_units(
+    batches: Batches, descend: Callable[..., Descent], steps: int, progress: bool
+) -> Units | None:
     """The units in which a short run finds the least bound, with their cost in it."""
     affordable = len(batches.rows) / 2
     likely = [
@@ -77,8 +79,7 @@ def _best_units(batches: Batches, descend: Callable[..., Descent], steps: int) -
     def trial(units: Units | None) -> float:
         descent = descend(steps=min(steps, _TRIAL_STEPS), units=units)
         try:
-            for number in range(descent.steps):
-                descent.step(number)
+            Run("units", 0, None).complete(descent, {}, progress)
         except FloatingPointError:  # Features can be too large for float32 in their own units.
             return math.inf
         return descent.estimate()
@@ -153,7 +154,7 @@ def optimize_bound(
             units = Units.read(run.saved["units"], classifier.model.layout.entries)
         elif not (run.is_resumed or is_informed or start is not None):
             # Weights that were trained have met the features' units already.
-            units = _best_units(batches, descend, steps)
+            units = _best_units(batches, descend, steps, progress)
         descent = descend(steps=steps, units=units)
         settings: dict[str, Any] = {
             "epochs": epochs,

@@ -146,7 +146,7 @@ class Prior:
             recipes = [Recipe(epochs)] if epochs else default_recipes(batches.per_epoch)
             if run.is_resumed:
                 recipes = [r for r in recipes if r.decay == run.saved.get("decay", 1)] or recipes
-            recipe = best_recipe(recipes, batches, make)
+            recipe = best_recipe(recipes, batches, make, progress)
             learner = make(batches, recipe)
             settings: Any = {
                 "epochs": recipe.epochs,

@@ -60,6 +60,8 @@ class Mixed(nn.Module):
 
 def test_indices_stay_whole_beside_features_that_do_not():
     p = Particles(Mixed, 2, seed=0)
+    with pytest.raises(ValueError, match="input of the model"):
+        p(X[:, :3].long(), Y)
     found = p.loss_and_grad(LOSS, (X.long(), Y), Y.tolist())
     torch.testing.assert_close(found, p.loss_and_grad(LOSS, (X, Y), Y), rtol=0, atol=0)
 
