@@ -2,13 +2,13 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fastbdl.backends import pairwise
 from fastbdl.backends.reference.pairwise import wide_dtype
 from fastbdl.ops.checks import check_alike, check_floats, in_dtype_of, working
 from fastbdl.ops.library import define, derivative_of
+from fastbdl.ops.memory import free_memory
 from fastbdl.ops.particles import (
     Lengthscale,
     as_lengthscale,
@@ -33,13 +33,7 @@ def check_fits(x: Tensor, y: Tensor | None, copies: int = 1) -> None:
     needed = copies * n * m * x.element_size()
     if needed < 2**28:
         return
-    if x.is_cuda:
-        free = torch.cuda.get_device_properties(x.device).total_memory
-        free -= torch.cuda.memory_allocated(x.device)
-    else:
-        import psutil
-
-        free = psutil.virtual_memory().available
+    free = free_memory(x.device)
     if needed > free:
         raise ValueError(
             f"x needs {needed / 1e9:,.1f} GB for its {n:,} x {m:,} pairs, but {free / 1e9:,.1f} GB "
@@ -81,13 +75,17 @@ def _save_median_kernel(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor,
 
 def _backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
     x, y, lengthscale, matrix = ctx.saved_tensors
-    gradients = (
-        lambda: pair_gradient(x, y, lengthscale, matrix, grad),
-        lambda: pair_gradient(y, x, lengthscale, matrix.T, grad.T),
-        lambda: (pair_matrix(x, y, None) / lengthscale**2 * matrix * grad).sum() / lengthscale,
-    )
-    wanted = zip(gradients, ctx.needs_input_grad, strict=False)
-    return tuple(gradient() if needed else None for gradient, needed in wanted)
+    needed = ctx.needs_input_grad
+    gradients: list[Tensor | None] = [None] * len(needed)
+    if needed[0]:
+        gradients[0] = pair_gradient(x, y, lengthscale, matrix, grad)
+    if any(needed[1:2]):
+        gradients[1] = pair_gradient(y, x, lengthscale, matrix.T, grad.T)
+    if any(needed[2:]):
+        gradients[2] = (
+            pair_matrix(x, y, None) / lengthscale**2 * matrix * grad
+        ).sum() / lengthscale
+    return tuple(gradients)
 
 
 @define(fake=_empty_matrix, setup_context=_save_matrix, backward=_backward)

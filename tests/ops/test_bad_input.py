@@ -84,3 +84,24 @@ def test_a_backward_pass_that_cannot_fit_is_refused(monkeypatch):
     discrepancy = ops.kernel_stein_discrepancy(x, -x)
     with pytest.raises(ValueError, match="need no gradient"):
         discrepancy.backward()
+
+
+@pytest.mark.parametrize(
+    ("listing", "folder", "name", "usage"),
+    [
+        ("0::/\n", "", "memory.max", "anon"),
+        ("0::/job/step\n", "job", "memory.max", "anon"),
+        ("5:cpu:/\n4:memory:/docker/abc\n0::/\n", "memory", "memory.limit_in_bytes", "total_rss"),
+    ],
+)
+def test_a_containers_memory_limit_counts(monkeypatch, tmp_path, listing, folder, name, usage):
+    monkeypatch.setattr("fastbdl.ops.memory._OWN_GROUPS", tmp_path / "listing")
+    monkeypatch.setattr("fastbdl.ops.memory._GROUPS", tmp_path)
+    (tmp_path / "listing").write_text(listing)
+    (tmp_path / "job/step").mkdir(parents=True)
+    (tmp_path / "job/step/memory.max").write_text("max\n")
+    (tmp_path / folder).mkdir(exist_ok=True)
+    (tmp_path / folder / name).write_text("500000000\n")
+    (tmp_path / folder / "memory.stat").write_text(f"file 100000000\n{usage} 300000000\n")
+    with pytest.raises(ValueError, match=r"needs 0\.4 GB .* 0\.2 GB are free"):
+        ops.squared_distances(torch.zeros(10_000, 1))
