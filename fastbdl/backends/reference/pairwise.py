@@ -50,11 +50,12 @@ def _tiles(n: int, m: int | None) -> Iterator[tuple[slice, slice]]:
         yield from ((i, j) for j in _slices(m or n, _BLOCK) if m or j.start >= i.start)
 
 
-def _centred_chunks(x: Tensor, y: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    """Ranges of columns, with x and y there relative to y's middle row."""
+def _centred_chunks(x: Tensor, y: Tensor, diagonal: bool) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """Ranges of columns, with x and y there relative to y's middle row: one tensor if diagonal."""
     for columns in _slices(x.shape[1], _CHUNK // max(len(x), len(y))):
         centre = y[len(y) // 2, columns].to(wide_dtype(x))
-        yield columns, x[:, columns] - centre, y[:, columns] - centre
+        left = x[:, columns] - centre
+        yield columns, left, left if diagonal else y[:, columns] - centre
 
 
 def _differences(x: Tensor, y: Tensor, pairs: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
@@ -78,10 +79,14 @@ def _distance_tile(x: Tensor, y: Tensor, diagonal: bool) -> Tensor:
             tile.addcmul_(difference, difference)
     else:
         x_norms, y_norms = tile.new_zeros(len(x), 1), tile.new_zeros(len(y))
-        for _, left, right in _centred_chunks(x, y):
+        for _, left, right in _centred_chunks(x, y, diagonal):
             tile.addmm_(left, right.T, alpha=-2)
-            x_norms += left.square_().sum(1, keepdim=True)
-            y_norms += right.square_().sum(1)
+            if not diagonal:
+                x_norms += left.square_().sum(1, keepdim=True)
+                y_norms += right.square_().sum(1)
+        if diagonal:
+            y_norms = tile.diagonal() / -2
+            x_norms = y_norms[:, None]
         norms = x_norms + y_norms
         tile += norms
         close = ~(tile.sub(norms, alpha=_cancels_below(x)) >= 0)
@@ -114,20 +119,30 @@ def _add_forces(
 ) -> None:
     """out[i] += sum_j slope[i, j] (x[i] - y[j]), plus (k @ score)[i] for attraction = (k, score).
 
-    `farness` is proportional to the squared distances.
+    Where k is a multiple of the slope, give that ratio as a 0-d k: one product then serves both
+    sums. `farness` is proportional to the squared distances.
     """
+    own = slope.diagonal()[:, None]
     if diagonal:
         slope = slope.clone()
         slope.diagonal().mul_(0)
     close = (farness <= farness[:, len(y) // 2, None] * _cancels_below(x) ** 2) & (slope != 0)
     apart = slope.masked_fill(close, 0)
     mass = apart.sum(1, keepdim=True)
-    for columns, left, right in _centred_chunks(x, y):
-        forces = left.mul_(mass).addmm_(apart, right, alpha=-1)
+    for columns, left, right in _centred_chunks(x, y, diagonal):
+        forces = left * mass if diagonal else left.mul_(mass)
         if attraction is not None:
-            forces.addmm_(attraction[0], attraction[1][:, columns].to(forces.dtype))
-        out[:, columns] += forces
+            k, score = attraction[0], attraction[1][:, columns]
+            if k.ndim:
+                forces.addmm_(k, score.to(forces.dtype))
+            else:
+                right.addcmul_(score, k, value=-1)
+                if diagonal:
+                    forces.addcmul_(own * k, score)
+        out[:, columns].add_(forces.addmm_(apart, right, alpha=-1))
     for i, j, difference in _differences(x, y, close):
+        if attraction is not None and attraction[0].ndim == 0:
+            difference.addcmul_(attraction[1][j], attraction[0])
         forces = difference.mul_(slope[i, j, None]).to(out.dtype)
         out.index_put_((i,), forces, accumulate=True)
 
@@ -181,21 +196,22 @@ def _stein_forces(
     out: Tensor,
     attraction: float,
     repulsion: float,
-) -> Tensor:
+    trace: Tensor | None = None,
+) -> None:
     """out[i] += sum_j attraction k score[j] + repulsion b (x[i] - x[j]).
 
-    Returns the sum of `stein_trace` where the two factors differ, as they do in the Stein kernel.
+    A 0-d `trace` receives the sum of `stein_trace` as well.
     """
-    trace = x.new_zeros((), dtype=wide_dtype(x))
+    ratio = lengthscale.to(x.device, wide_dtype(x)).square() * (attraction / repulsion)
     for i, j, tile in _distance_tiles(x, distances):
         k, slope = kernel_and_slope(tile, lengthscale, kernel)
-        if attraction != repulsion:
+        if trace is not None:
             trace += stein_trace(tile, k, slope, x.shape[1], kernel).sum() * (1 if i == j else 2)
-        k, slope = k.mul_(attraction), slope.mul_(repulsion)
+        slope = slope.mul_(repulsion)
+        k = ratio if kernel == "rbf" else k.mul_(attraction)
         _add_forces(out[i], x[i], x[j], slope, tile, i == j, (k, score[j]))
         if i != j:
-            _add_forces(out[j], x[j], x[i], slope.T, tile.T, False, (k.T, score[i]))
-    return trace
+            _add_forces(out[j], x[j], x[i], slope.T, tile.T, False, (k.t(), score[i]))
 
 
 def direction(
@@ -220,8 +236,8 @@ def stein_sum(
     That is sum_ij k score[i].score[j] + 2 b score[i].(x[i] - x[j]) + `stein_trace`. Near
     convergence these terms almost cancel, so rounding must be unbiased and long sums wide.
     """
-    forces = _accumulator(x, len(x))
-    trace = _stein_forces(x, score, lengthscale, kernel, distances, forces, 1, 2)
+    forces, trace = _accumulator(x, len(x)), x.new_zeros((), dtype=wide_dtype(x))
+    _stein_forces(x, score, lengthscale, kernel, distances, forces, 1, 2, trace)
     chunks = forces.mul_(score).view(-1).split(_CHUNK)
     return sum((chunk.sum(dtype=trace.dtype) for chunk in chunks), trace)
 
@@ -241,10 +257,13 @@ def _upper_values(x: Tensor, distances: Tensor | None) -> Iterator[Tensor]:
 
 
 def _select(x: Tensor, distances: Tensor | None, ranks: list[int]) -> Tensor:
-    """The squared distances of these ranks. Non-negative floats sort as their bits do."""
+    """The squared distances of two equal or adjacent ranks. Non-negative floats sort as bits."""
     if len(x) <= _SORTED_ROWS:
         values = torch.cat(list(_upper_values(x, distances)))
-        return torch.stack([values.kthvalue(rank + 1).values for rank in ranks])
+        upper = values.kthvalue(ranks[1] + 1).values
+        below = values < upper
+        lower = values.mul_(below).amax().where(torch.count_nonzero(below) > ranks[0], upper)
+        return torch.stack([lower, upper])
     keys_dtype = torch.int32 if x.dtype == torch.float32 else torch.int64
     found = [(0, rank) for rank in ranks]  # leading bits, and the rank among keys that have them
     for shift in reversed(range(0, 8 * x.element_size(), _DIGIT)):
