@@ -10,8 +10,8 @@ double run(Side rows, Side others, Kernel kernel, float scale, float gain, Outpu
            Output column_out, bool fresh) {
   const Index m = others.x.rows;
   alignas(64) float y[D][kStride], pull[D][kStride], column_sums[D][kStride] = {};
-  transpose_block(others.x.data, others.x.stride, m, D, y[0], kStride);
-  transpose_block(others.score.data, others.score.stride, m, D, pull[0], kStride);
+  transpose_rows(others.x, {y[0], D, m, kStride});
+  transpose_rows(others.score, {pull[0], D, m, kStride});
   // With the scores over the gain, a force is k (pull + difference), and adders share the work.
   for (int k = 0; k < D; ++k) {
     for (Index j = 0; j < m; j += kLanes) store(pull[k] + j, load(pull[k] + j) / gain);

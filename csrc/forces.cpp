@@ -25,59 +25,53 @@ void pack(Index depth, Index columns, float* packed, Value value) {
 // What a product is added to: [out] + gain mass[i] (x[i] - centre) + attraction self[i] score[i].
 // Any of the three terms may be absent.
 struct Start {
-  Input out;
+  bool add;
   Side own;
   const float *centre, *mass, *self;
   float gain, attraction;
-
-  // Writes rows [begin, end) into `strip`, whose rows are padded.
-  void fill(Index begin, Index end, Output strip) const {
-    const auto run = [&](auto with_out, auto with_mass, auto with_self) FASTBDL_LAMBDA {
-      for (Index i = begin; i < end; ++i) {
-        const float pushed = with_mass ? mass[i] : 0, pulled = with_self ? attraction * self[i] : 0;
-        for_vectors(strip.columns, [&](Index k, Index count) FASTBDL_LAMBDA {
-          Floats sum{};
-          if (with_mass)
-            sum = pushed * (gain * (load(own.x[i] + k, count) - load(centre + k, count)));
-          if (with_self) sum += pulled * load(own.score[i] + k, count);
-          if (with_out) sum += load(out[i] + k, count);
-          store(strip[i - begin] + k, sum);
-        });
-      }
-    };
-    const auto choose = [](const void* term, auto body) FASTBDL_LAMBDA {
-      term ? body(std::true_type{}) : body(std::false_type{});
-    };
-    choose(out.data, [&](auto with_out) FASTBDL_LAMBDA {
-      choose(mass, [&](auto with_mass) FASTBDL_LAMBDA {
-        choose(self, [&](auto with_self) FASTBDL_LAMBDA { run(with_out, with_mass, with_self); });
-      });
-    });
-  }
 };
 
 // out = start + weights @ packed, a strip of rows at a time: the order that memory serves fastest.
+// With `lower`, a strip takes the weights only up to its last row's diagonal.
 template <class Weights>
-void multiply(Weights weights, Index depth, const float* packed, const Start& start, Output out) {
-  alignas(64) float first[kTileRows][kWidest + 16];
+void multiply(Weights weights, bool lower, Index depth, const float* packed, const Start start,
+              Output out, Lookahead ahead) {
   const Index whole = out.columns / kTileColumns * kTileColumns;
-  const bool prefetch = depth > 32 && whole > kTileColumns;
+  ahead.pace(ceil_div(out.rows, kTileRows) * ceil_div(out.columns, kTileColumns), depth);
   for_row_tiles(out.rows, [&](Index row, auto height) FASTBDL_LAMBDA {
-    start.fill(row, row + height, {first[0], height, out.columns, kWidest + 16});
     const auto run = [&](Index column, auto vectors, bool full) FASTBDL_LAMBDA {
-      gemm_tile<height, vectors>(
-          0, 0, depth, weights.from(row, 0), packed + column * depth, kTileColumns,
-          [=, &first, to = out[row] + column](Index i, Index k, Floats sum) FASTBDL_LAMBDA {
-            store(to + i * out.stride + k, load(first[i] + column + k) + sum,
-                  full ? kLanes : out.columns - column - k);
-          });
-    };
-    const Index coming = prefetch ? std::min(row + height + kTileRows, out.rows) : 0;
-    for (Index column = 0; column < whole; column += kTileColumns) {
-      for (Index i = row + height; i < coming; ++i) {
-        prefetch_row(out[i] + column + 15, kTileColumns - 15);
-        prefetch_row(start.own.x[i] + column + 15, kTileColumns - 15);
+      Floats sums[height()][vectors()] = {};
+      ahead.interleave(lower ? row + height : depth, [&](Index begin, Index end) FASTBDL_LAMBDA {
+        accumulate_tile(sums, end - begin, weights.from(row, begin),
+                        packed + column * depth + begin * kTileColumns, kTileColumns);
+      });
+      const auto each = [&](auto body) FASTBDL_LAMBDA {
+        unroll<height * vectors>([&](auto s) FASTBDL_LAMBDA {
+          const Index k = column + s % vectors * kLanes;
+          const bool last = !full && s % vectors == vectors - 1;
+          body(sums[s / vectors][s % vectors], row + s / vectors, k,
+               last ? out.columns - k : kLanes);
+        });
+      };
+      if (start.mass) {
+        each([&](Floats& sum, Index i, Index k, Index count) FASTBDL_LAMBDA {
+          const Floats offset = load(start.own.x[i] + k, count) - load(start.centre + k, count);
+          sum = multiply_add(splat(start.mass[i]), start.gain * offset, sum);
+        });
       }
+      if (start.self) {
+        each([&](Floats& sum, Index i, Index k, Index count) FASTBDL_LAMBDA {
+          sum += start.attraction * start.self[i] * load(start.own.score[i] + k, count);
+        });
+      }
+      if (start.add) {
+        each([&](Floats& sum, Index i, Index k, Index count)
+                 FASTBDL_LAMBDA { sum += load(out[i] + k, count); });
+      }
+      each([&](Floats sum, Index i, Index k, Index count)
+               FASTBDL_LAMBDA { store(out[i] + k, sum, count); });
+    };
+    for (Index column = 0; column < whole; column += kTileColumns) {
       run(column, std::integral_constant<int, kTileVectors>{}, true);
     }
     for_tile_columns(whole, out.columns, [&](Index column, auto vectors) FASTBDL_LAMBDA {
@@ -126,7 +120,7 @@ void add_differences(Weights weights, Index depth, const float* packed, Input x,
 // As add_differences, for too few columns to fill a vector: vectors run across the other particles.
 void add_across_pairs(Input weights, Input x, Input others, float gain, Output out, bool fresh) {
   alignas(64) float y[Forces::kFewColumns][kStride];
-  transpose_block(others.data, others.stride, others.rows, x.columns, y[0], kStride);
+  transpose_rows(others, {y[0], x.columns, others.rows, kStride});
   for (Index i = 0; i < x.rows; ++i) {
     for (Index k = 0; k < x.columns; ++k) {
       Floats sums[4] = {};
@@ -188,6 +182,15 @@ void Forces::finish_row(Index i, float mass) {
   method_ = Method::kDifferences;
 }
 
+void Forces::lump_diagonal() {
+  if (!diagonal_ || terms_ != Terms::kSeparate) return;
+  for (Index i = 0; i < a_.rows; ++i) {
+    a_[i][i] /= 2;
+    std::fill_n(a_[i] + i + 1, kTileRows, 0.0f);
+  }
+  lumped_ = true;
+}
+
 template <bool Transposed>
 void Forces::apply_side(Side own, Side other, const float* centre, float attraction, Output out,
                         bool fresh) const {
@@ -205,31 +208,39 @@ void Forces::apply_side(Side own, Side other, const float* centre, float attract
     const Side near = own.columns_in({begin, width}), far = other.columns_in({begin, width});
     const Output to = out.columns_in({begin, width});
     const float* c = centre + begin;
-    Input before = fresh ? Input{} : to;
+    Lookahead ahead;
+    if (begin + width < out.columns && Lookahead::pays(other.x)) {
+      const Range next{begin + width, std::min(step, out.columns - begin - width)};
+      const Side coming = other.columns_in(next);
+      ahead = {{coming.x, coming.score, out.columns_in(next),
+                diagonal_ ? Input{} : own.x.columns_in(next)}};
+    }
+    bool add = !fresh;
 
     if (!merged && terms_ != Terms::kRepulsion && attraction != 0) {
       pack(depth, width, packed, [=](Index j, Index k, Index count) FASTBDL_LAMBDA {
         return attraction * load(far.score[j] + k, count);
       });
-      multiply(Weights{terms_ == Terms::kShared ? b_.data : a_.data}, depth, packed,
-               {before, near, c, nullptr, nullptr, 0, 0}, to);
-      before = to;
+      multiply(Weights{terms_ == Terms::kShared ? b_.data : a_.data}, lumped_, depth, packed,
+               {add, near, c, nullptr, nullptr, 0, 0}, to, product ? Lookahead{} : ahead);
+      add = true;
     }
     if (!product) {
       pack(depth, width, packed,
            [=](Index j, Index k, Index count) FASTBDL_LAMBDA { return load(far.x[j] + k, count); });
-      add_differences(Weights{b_.data}, depth, packed, near.x, gain, to, !before.data);
+      add_differences(Weights{b_.data}, depth, packed, near.x, gain, to, !add);
       continue;
     }
     // Where a is b, one product serves both sums.
     const auto with_pull = [=](Index j, Index k, Index count, Floats push) FASTBDL_LAMBDA {
-      return merged ? attraction * load(far.score[j] + k, count) + push : push;
+      return merged ? multiply_add(splat(attraction), load(far.score[j] + k, count), push) : push;
     };
     pack(depth, width, packed, [=](Index j, Index k, Index count) FASTBDL_LAMBDA {
       return with_pull(j, k, count, gain * (load(c + k, count) - load(far.x[j] + k, count)));
     });
-    multiply(Weights{b_.data}, depth, packed,
-             {before, near, c, mass, merged && diagonal_ ? self_ : nullptr, gain, attraction}, to);
+    multiply(Weights{b_.data}, false, depth, packed,
+             {add, near, c, mass, merged && diagonal_ ? self_ : nullptr, gain, attraction}, to,
+             ahead);
     for (const Pair pair : close_) {
       const Index i = Transposed ? pair.j : pair.i, j = Transposed ? pair.i : pair.j;
       for_vectors(width, [&](Index k, Index count) FASTBDL_LAMBDA {
@@ -249,7 +260,7 @@ void Forces::apply(Side rows, Side columns, Output row_out, Output column_out, b
   const bool both = column_out.data != nullptr;
   const float* centre = columns.x[centre_];
   lumped &= both;
-  apply_side<false>(rows, columns, centre, lumped ? 2 * scale_ : scale_, row_out, fresh);
+  apply_side<false>(rows, columns, centre, lumped || lumped_ ? 2 * scale_ : scale_, row_out, fresh);
   if (both) apply_side<true>(columns, rows, centre, lumped ? 0 : scale_, column_out, fresh);
 }
 

@@ -59,6 +59,9 @@ class Forces {
   void apply(Side rows, Side columns, Output row_out, Output column_out, bool fresh,
              bool lumped = false) const;
 
+  // Likewise within a diagonal tile: after this, a pair's first sum goes to its later row, twice.
+  void lump_diagonal();
+
  private:
   enum class Method { kAcrossPairs, kProduct, kDifferences };
   struct Pair {
@@ -123,6 +126,7 @@ class Forces {
   const float scale_, gain_;
   const Buffer a_, b_;  // a_ is empty unless the terms are separate
   Method method_;
+  bool lumped_ = false;
   Index centre_ = 0;  // the column whose particle is c
   std::vector<Pair> close_;
   alignas(64) float row_mass_[kBlock], column_mass_[kBlock], self_[kBlock];
@@ -133,9 +137,10 @@ class Forces {
 // a block of rows, in order, and `fresh` marks the first.
 template <class Add>
 void sweep_rows(Index n, Index m, Index d, int threads, Add add) {
-  // Where the columns are too few to share out, the threads share the rows.
-  const Index height = d < 128 && m > kBlock ? std::clamp<Index>(n / 64 * 16, 32, kBlock) : kBlock;
-  const Partition blocks(n, height), others(m, kBlock);
+  // Where the columns are the fewer, the threads share the rows.
+  const Index least = d >= n || n < 64 ? 1 : d < 128 && n >= 256 ? 4 : 2;
+  const Index strips = round_up(ceil_div(n, kBlock), least);
+  const Partition blocks(n, ceil_div(n, strips), least == 1 ? 16 : 2), others(m, kBlock);
   threads = threads_for(double(n) * std::max<Index>(m, 8) * (d + 8), threads);
   // Each range of columns works out the weights again, so they are as wide as balance allows.
   const Index wanted = blocks.count % threads == 0 || blocks.count >= 8 * threads ? 1 : threads;

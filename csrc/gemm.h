@@ -40,12 +40,10 @@ struct Product {
   FASTBDL_INLINE Floats operator()(Floats sum, Floats a, Floats b) const { return sum + a * b; }
 };
 
-// One tile: sums[r][v] = sum over k < depth of a(r, k) * (vector v of b's row k), in the order of
-// k. Ends with epilogue(row + r, column + v * kLanes, sums[r][v]).
-template <int Rows, int Vectors, class Epilogue, class Step = Product, class Left = Strided>
-FASTBDL_INLINE void gemm_tile(Index row, Index column, Index depth, Left a, const float* b,
-                              Index b_stride, Epilogue&& epilogue, Step step = {}) {
-  Floats sums[Rows][Vectors] = {};
+// sums[r][v] += sum over k < depth of a(r, k) * (vector v of b's row k), in the order of k.
+template <int Rows, int Vectors, class Left, class Step = Product>
+FASTBDL_INLINE void accumulate_tile(Floats (&sums)[Rows][Vectors], Index depth, Left a,
+                                    const float* b, Index b_stride, Step step = {}) {
 #pragma GCC unroll 2
   for (Index k = 0; k < depth; ++k, a.data += a.column_stride, b += b_stride) {
     Floats right[Vectors];
@@ -56,6 +54,14 @@ FASTBDL_INLINE void gemm_tile(Index row, Index column, Index depth, Left a, cons
                           FASTBDL_LAMBDA { sums[r][v] = step(sums[r][v], left, right[v]); });
     });
   }
+}
+
+// One tile of such sums, from zero. Ends with epilogue(row + r, column + v * kLanes, sums[r][v]).
+template <int Rows, int Vectors, class Epilogue, class Step = Product, class Left = Strided>
+FASTBDL_INLINE void gemm_tile(Index row, Index column, Index depth, Left a, const float* b,
+                              Index b_stride, Epilogue&& epilogue, Step step = {}) {
+  Floats sums[Rows][Vectors] = {};
+  accumulate_tile(sums, depth, a, b, b_stride, step);
   unroll<Rows>([&](auto r) FASTBDL_LAMBDA {
     unroll<Vectors>([&](auto v)
                         FASTBDL_LAMBDA { epilogue(row + r, column + v * kLanes, sums[r][v]); });

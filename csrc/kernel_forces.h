@@ -53,6 +53,7 @@ struct KernelForces : Forces {
       weigh<Terms::kShared, false>(tile, KernelWeights<false, Stein>{kernel, d, m, &trace});
     }
     trace *= kernel.precision;
+    if (Stein) lump_diagonal();
   }
 };
 
@@ -62,7 +63,7 @@ double few_column_forces(Side rows, Side others, Kernel kernel, float scale, boo
 
 // Few particles get small tiles, so that threads have several to share.
 inline Partition streamed_blocks(Input x) {
-  return {x.rows, std::clamp(x.rows / 256 * 16, kBlock / 2, kBlock)};
+  return {x.rows, std::clamp(round_up(x.rows / 8, 32), kBlock / 2, kBlock)};
 }
 
 inline int threads_for_pairs(Input x, int threads) {

@@ -17,6 +17,7 @@ using Key = std::int32_t;
 constexpr Key kLargest = 0x7f7fffff;
 constexpr Index kAllKept = 8192;  // pairs too few to be worth a sample
 constexpr Index kMostKept = 1 << 20, kMostBins = 1 << 19;
+constexpr int kDirectColumns = 3;  // up to here, storing a tile costs as much as computing it
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 Index sum_lanes(Ints counts) { return Index(fastbdl::sum_lanes(to_floats(counts))); }
@@ -39,7 +40,7 @@ FASTBDL_INLINE float* append(float* end, Floats values, unsigned marks) {
 }
 
 FASTBDL_INLINE unsigned within(Floats values, Key low, Key high) {
-  return lane_bits(~((Ints(values) < low) | (Ints(values) > high)));
+  return lanes_up_to(Words(values) - std::uint32_t(low), std::uint32_t(high - low));
 }
 
 // The key of this rank among the values, known to be in [low, high], by bisection: at a fraction of
@@ -68,15 +69,16 @@ Key select(const float* values, Index count, Index rank, Key low, Key high) {
   return low;
 }
 
-// One pass over all pairs.
+// One pass over all pairs. `low` is positive, so zeros always count as below.
 struct Census {
   Key low, high;
   Index room;  // values that `kept` holds; 0 asks for the histogram
   int shift = 0;
-  Index zeros = 0, below = 0, inside = 0;
+  Index below = 0, inside = 0;
   bool nan = false;
   Scratch<float> kept;
   std::vector<Index> bins;
+  std::mutex mutex;
 
   Census(const Distances& distances, Key low, Key high, Index room, int threads)
       : low(low), high(high), room(room), kept(room + 4 * kLanes) {
@@ -84,42 +86,73 @@ struct Census {
       while ((high - low) >> shift >= kMostBins) ++shift;
       bins.resize(((high - low) >> shift) + 1);
     }
-    const Partition blocks(distances.x.rows, distances.x.columns < 32 ? kBlock / 2 : kBlock);
-    std::mutex mutex;
-    parallel_for(upper_tiles(blocks), threads, [&](Index tile) {
-      const auto [rows, columns] = upper_tile(blocks, tile);
-      add(distances.tile(rows, columns, Buffer(rows.size, columns.size)), rows == columns, mutex);
+    const Input x = distances.x;
+    const bool direct = !distances.stored.data && x.columns <= kDirectColumns;
+    const Partition blocks(x.rows, x.columns < 32 && !direct ? kBlock / 2 : kBlock);
+    parallel_for(upper_tiles(blocks), threads, [&](Index index) {
+      const auto [rows, columns] = upper_tile(blocks, index);
+      if (direct) {
+        return with_constant<kDirectColumns>(x.columns, [&](auto d) {
+          add_direct<d>(x.rows_in(rows), x.rows_in(columns), rows == columns);
+        });
+      }
+      const Buffer spare(rows.size, columns.size);
+      const Input tile = distances.tile(rows, columns, spare);
+      add(rows.size, columns.size, rows == columns, [tile](Index i) {
+        return [row = tile[i]](Index j, Index count)
+                   FASTBDL_LAMBDA { return load(row + j, count); };
+      });
     });
     if (inside <= room) std::fill_n(&kept[inside], 4 * kLanes, kInfinity);
   }
 
-  void add(Input tile, bool upper, std::mutex& mutex) {
-    const Scratch<float> found(tile.rows * tile.columns + kLanes);
+  template <int D>
+  void add_direct(Input x, Input others, bool upper) {
+    alignas(64) float y[D][kStride];
+    transpose_rows(others, {y[0], D, others.rows, kStride});
+    add(x.rows, others.rows, upper, [&](Index i) FASTBDL_LAMBDA {
+      std::array<Floats, D> own;
+      for (int k = 0; k < D; ++k) own[k] = splat(x[i][k]);
+      return [own, &y](Index j, Index count) FASTBDL_LAMBDA {
+        Floats squared{};
+        unroll<D>([&](auto k) FASTBDL_LAMBDA {
+          const Floats difference = own[k] - load(y[k] + j, count);
+          squared = multiply_add(difference, difference, squared);
+        });
+        return finite_or_nan(squared);
+      };
+    });
+  }
+
+  // row_of(i)(j, count) gives a tile's distances from (i, j) on.
+  template <class Rows>
+  void add(Index rows, Index columns, bool upper, Rows row_of) {
+    const Scratch<float> found(rows * columns + kLanes);
     float* end = found.data();
-    Ints zero_counts{}, below_counts{}, nans{};
-    for (Index i = 0; i < tile.rows; ++i) {
+    Ints below_counts{};
+    Words largest{};
+    for (Index i = 0; i < rows; ++i) {
       const Index skipped = upper ? i + 1 : 0;
-      const auto step = [&, row = tile[i] + skipped, low = low, high = high](
-                            Index j, Index count, auto vectors) FASTBDL_LAMBDA {
+      const auto step = [&, row = row_of(i), low = low, high = high](Index j, Index count,
+                                                                     auto vectors) FASTBDL_LAMBDA {
         Floats values[vectors()];
         unroll<vectors>([&](auto v) FASTBDL_LAMBDA {
-          values[v] = load(row + j + v * kLanes, count);
+          values[v] = row(skipped + j + v * kLanes, count);
           if (count < kLanes) values[v] = lane_index() < int(count) ? values[v] : kInfinity;
-          zero_counts -= Ints(values[v]) == 0;
-          below_counts -= Ints(values[v]) < low;
-          nans |= values[v] != values[v];
+          const Words keys = Words(values[v]);
+          below_counts = Ints(keys) < low ? below_counts + 1 : below_counts;
+          largest = keys > largest ? keys : largest;
         });
         unroll<vectors>([&](auto v) FASTBDL_LAMBDA {
           end = append(end, values[v], within(values[v], low, high));
         });
       };
-      for_groups(tile.columns - skipped, step);
+      for_groups(columns - skipped, step);
     }
     const Index count = end - found.data();
     const std::lock_guard lock(mutex);
-    zeros += sum_lanes(zero_counts);
     below += sum_lanes(below_counts);
-    nan |= lane_bits(nans) != 0;
+    nan |= lane_bits(largest > std::bit_cast<std::uint32_t>(kInfinity)) != 0;
     if (room == 0) {
       for (Index i = 0; i < count; ++i) ++bins[(std::bit_cast<Key>(found[i]) - low) >> shift];
     } else if (inside + count <= room) {
@@ -136,7 +169,7 @@ class Selector {
         distances_(distances),
         threads_(threads) {
     if (pairs <= kAllKept) {
-      take_census(0, kLargest, pairs);
+      take_census(1, kLargest, pairs);
       return;
     }
     // This size balances the cost of the sample against that of the values inside its bracket.
@@ -145,9 +178,9 @@ class Selector {
     sample(values.data(), size);
     // Four standard deviations of the median's rank, and some ulps for the sample's own rounding.
     const Index margin = Index(2 * std::sqrt(size));
-    const Key low = std::max(select(values.data(), size, size / 2 - margin, 0, kLargest) - 64, 0);
+    const Key low = std::max(select(values.data(), size, size / 2 - margin, 0, kLargest) - 64, 1);
     const Key high =
-        std::min(select(values.data(), size, size / 2 + margin, low, kLargest) + 64, kLargest);
+        std::min(select(values.data(), size, size / 2 + margin, low - 1, kLargest) + 64, kLargest);
     const Index hits =
         count_up_to(values.data(), size, high) - count_up_to(values.data(), size, low - 1);
     const Index room = Index(2.0 * hits / size * pairs);
@@ -161,9 +194,9 @@ class Selector {
     for (;;) {
       const Census& last = *census_;
       Index place = rank - last.below;
-      if (rank < last.zeros) return 0;
       if (place < 0) {
-        take_census(0, last.low - 1, 0);
+        if (last.low == 1) return 0;
+        take_census(1, last.low - 1, 0);
       } else if (place >= last.inside) {
         require(last.high < kLargest, "the particles changed while their median was being taken");
         take_census(last.high + 1, kLargest, 0);
@@ -221,11 +254,12 @@ double median_distance(Array<const float, 2> x_array, std::optional<Array<const 
   Selector selector(distances,
                     threads_for(0.5 * x.rows * x.rows * (stored ? 16 : 16 + x.columns), threads));
   if (selector.census().nan) return std::numeric_limits<double>::quiet_NaN();
-  const Index zeros = selector.census().zeros, pairs = selector.pairs;
-  if (zeros == pairs) return 0;
-  const Index skipped = zeros > pairs / 2 ? zeros : 0, count = pairs - skipped;
-  const double lower = selector.at(skipped + (count - 1) / 2);
-  const double upper = count % 2 ? lower : selector.at(skipped + count / 2);
+  const Index pairs = selector.pairs;
+  double upper = selector.at(pairs / 2);
+  const Index zeros = upper == 0 ? selector.census().below : 0, count = pairs - zeros;
+  if (count == 0) return 0;
+  if (zeros > 0) upper = selector.at(zeros + count / 2);
+  const double lower = count % 2 ? upper : selector.at(zeros + count / 2 - 1);
   return (std::sqrt(lower) + std::sqrt(upper)) / 2;
 }
 

@@ -59,9 +59,14 @@ void pair_gradient(Array<const float, 2> x_array, std::optional<Array<const floa
       return row_major(from.from(rows.begin, others.begin), room);
     };
     const Input values = tile(matrix, spare.rows_in({0, rows.size}));
-    const Input direct =
-        tile(grad, symmetric ? spare.rows_in({rows.size, rows.size}) : forces.storage());
-    const Input mirrored = symmetric ? tile(grad.transposed(), forces.storage()) : Input{};
+    Input direct, mirrored;
+    if (grad.row_stride == 0 && grad.column_stride == 0) {  // A sum's: one row stands for all.
+      direct = mirrored = tile(grad, spare.rows_in({rows.size, 1}));
+      direct.stride = mirrored.stride = 0;
+    } else {
+      direct = tile(grad, symmetric ? spare.rows_in({rows.size, rows.size}) : forces.storage());
+      if (symmetric) mirrored = tile(grad.transposed(), forces.storage());
+    }
     const auto weights = [=]<int N>(Index i, Index j, Index count, const Floats(&value)[N],
                                     Floats(&)[N], Floats(&b)[N]) FASTBDL_LAMBDA {
       unroll<N>([&](auto v) FASTBDL_LAMBDA {

@@ -9,16 +9,22 @@ namespace {
 // number depends on the shape alone, as the result's bits depend on it.
 Index column_splits(Index tiles, Index rows, Index others, Index columns) {
   const Index work = rows * others * columns;
-  if (tiles >= 32 || columns < 256 || work < 1 << 18) return 1;
+  if (tiles >= 32 || columns < (tiles == 1 ? 256 : 512) || work < 1 << 18) return 1;
   const Index most = std::min({128 / tiles, columns / (4 * std::max(rows, others)), work >> 18});
   return round_up(std::clamp<Index>(columns / 1024, 1, std::max<Index>(most, 1)), 2);
 }
 
-void copy_rows(Input from, Output to) {
-  for (Index i = 0; i < to.rows; ++i) {
-    if (to.columns <= kBlock && i + 2 < to.rows) prefetch_row(to[i + 2], to.columns);
-    for_vectors(to.columns, [source = from[i], row = to[i]](Index j, Index count)
-                                FASTBDL_LAMBDA { store(row + j, load(source + j), count); });
+// As copy_rows, with whole cache lines going straight to memory.
+void stream_rows(Input from, Output to) {
+  for (Index i = 0; i < from.rows; ++i) {
+    const Input source = from.rows_in({i, 1});
+    const Output row = to.rows_in({i, 1});
+    const Index gap = -reinterpret_cast<std::uintptr_t>(row.data) % 64 / sizeof(float);
+    const Index begin = std::min(gap, from.columns), end = begin + (from.columns - begin) / 16 * 16;
+    for (Index j = begin; j < end; j += kLanes) stream(row.data + j, load(source.data + j));
+    for (const Range rest : {Range{0, begin}, Range{end, from.columns - end}}) {
+      copy_rows(source.columns_in(rest), row.columns_in(rest));
+    }
   }
 }
 
@@ -34,9 +40,13 @@ void pair_matrix(Array<const float, 2> x_array, std::optional<Array<const float,
   // differences give both of its halves the same bits.
   const bool by_rows = x.columns <= kShallow / 2 && y.rows > kBlock,
              symmetric = !y_array && !by_rows;
-  const Partition x_blocks(x.rows, by_rows ? 32 : kBlock),
-      y_blocks(y.rows, by_rows ? 1024 : kBlock);
+  // With columns too few to split, a small matrix gets small tiles for the threads to share.
+  const Index longer = std::max(x.rows, y.rows);
+  const Index side = x.columns >= 512 || longer > 4 * kBlock ? kBlock : longer > kBlock ? 128 : 64;
+  const Partition x_blocks(x.rows, by_rows ? 32 : side), y_blocks(y.rows, by_rows ? 1024 : side);
   const Index tiles = symmetric ? upper_tiles(x_blocks) : x_blocks.count * y_blocks.count;
+  const bool streamed = out.rows * out.columns >= 1 << 22;
+  const auto write = streamed ? stream_rows : copy_rows;
   const auto ranges = [&](Index tile) {
     if (symmetric) return upper_tile(x_blocks, tile);
     return std::pair(x_blocks[tile / y_blocks.count], y_blocks[tile % y_blocks.count]);
@@ -49,7 +59,7 @@ void pair_matrix(Array<const float, 2> x_array, std::optional<Array<const float,
   const auto finish = [&](Index tile, Output values) {
     const auto [rows, others] = ranges(tile);
     const bool diagonal = symmetric && rows == others;
-    values.rows = rows.size;
+    values.rows = rows.size, values.columns = others.size;
     if (lengthscale) {
       const Kernel kernel(*lengthscale, false);
       for (Index i = 0; i < rows.size; ++i) {
@@ -65,15 +75,15 @@ void pair_matrix(Array<const float, 2> x_array, std::optional<Array<const float,
       }
     }
     if (diagonal) mirror(values);
-    copy_rows(values, out.rows_in(rows).columns_in(others));
-    if (!symmetric || diagonal) return;
+    write(values, out.rows_in(rows).columns_in(others));
     const Buffer strip(16, rows.size);
-    for (Index j = 0; j < others.size; j += 16) {
+    for (Index j = 0; symmetric && !diagonal && j < others.size; j += 16) {
       const Range part{others.begin + j, std::min<Index>(16, others.size - j)};
       transpose_block(values.data + j, values.stride, rows.size, part.size, strip.data,
                       strip.stride);
-      copy_rows(strip, out.rows_in(part).columns_in(rows));
+      write(strip.rows_in({0, part.size}), out.rows_in(part).columns_in(rows));
     }
+    if (streamed) finish_streaming();
   };
 
   const Index height = x_blocks[0].size, width = y_blocks[0].size;
@@ -97,8 +107,13 @@ void pair_matrix(Array<const float, 2> x_array, std::optional<Array<const float,
     for (Index i = 0; i < rows.size; ++i) {
       const Index first = symmetric && rows == others ? i / kLanes * kLanes : 0;
       for (Index j = first; j < others.size; j += kLanes) {
-        Floats sum{};
-        for (Index s = 0; s < splits.count; ++s) sum += load(total[s * height + i] + j);
+        // Kahan's sum: equal shares would round alike.
+        Floats sum{}, excess{};
+        for (Index s = 0; s < splits.count; ++s) {
+          const Floats term = load(total[s * height + i] + j) - excess, next = sum + term;
+          excess = next - sum - term;
+          sum = next;
+        }
         store(total[i] + j, finite_or_nan(sum));
       }
     }

@@ -76,6 +76,21 @@ FASTBDL_INLINE Floats min(Floats a, Floats b) { return a < b ? a : b; }
 FASTBDL_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
 #endif
 
+// a b + c. Where c is a product too, the compiler might fuse either, and differently in two loops
+// that must give the same bits.
+FASTBDL_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__) && !defined(FASTBDL_WIDE)
+  return _mm256_fmadd_ps(a, b, c);
+#elif defined(__aarch64__)
+  for (int i = 0; i < kLanes; ++i) c[i] = std::fma(a[i], b[i], c[i]);
+  return c;
+#else
+  return a * b + c;
+#endif
+}
+
 FASTBDL_INLINE Ints lane_index() {
   return []<int... I>(std::integer_sequence<int, I...>) {
     return Ints{I...};
@@ -134,6 +149,31 @@ FASTBDL_INLINE Floats sqrt(Floats v) {
 #endif
 }
 
+// Splits x < 127.5 into the nearest integer n, and the fraction x - n that it returns.
+// times_power(v, power) is then v 2^n, which vanishes for n < -126.
+FASTBDL_INLINE Floats split_power(Floats x, Floats& power) {
+#if defined(__AVX512F__)
+  const Floats fraction = _mm512_maskz_reduce_ps(0xffff, x, _MM_FROUND_NO_EXC);
+  power = x - fraction;
+  return fraction;
+#else
+  // Adding 1.5 * 2^23 rounds to an integer, which lands, with the exponent's bias, in the low bits.
+  constexpr float kShift = 12582912.0f + 127.0f;
+  x = max(splat(-127.0f), x);
+  const Floats shifted = x + kShift;
+  power = Floats(Words(shifted) << 23);
+  return x - (shifted - kShift);
+#endif
+}
+
+FASTBDL_INLINE Floats times_power(Floats v, Floats power) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_scalef_ps(0xffff, v, power);
+#else
+  return v * power;
+#endif
+}
+
 // Bit i is set where lane i of the mask is.
 FASTBDL_INLINE unsigned lane_bits(Ints mask) {
 #if defined(__AVX512F__)
@@ -144,6 +184,15 @@ FASTBDL_INLINE unsigned lane_bits(Ints mask) {
   unsigned bits = 0;
   for (int i = 0; i < kLanes; ++i) bits |= (unsigned(mask[i]) >> 31) << i;
   return bits;
+#endif
+}
+
+// Bit i is set where lane i is at most `limit`.
+FASTBDL_INLINE unsigned lanes_up_to(Words v, std::uint32_t limit) {
+#if defined(__AVX512F__)
+  return _mm512_cmple_epu32_mask(__m512i(v), _mm512_set1_epi32(limit));
+#else
+  return lane_bits(v <= limit);
 #endif
 }
 
@@ -211,6 +260,35 @@ FASTBDL_INLINE float sum_lanes(Floats v) {
   }(std::make_integer_sequence<int, kLanes>{});
   if constexpr (Width > 1) return sum_lanes<Width / 2>(v);
   return v[0];
+}
+
+// Lane i of the result is the sum of the lanes of from[i].
+template <int Width = kLanes / 2>
+FASTBDL_INLINE Floats sum_each(const Floats* from) {
+  Floats halves[Width];
+  unroll<Width>([&](auto i) FASTBDL_LAMBDA {
+    const Floats a = from[i], b = from[i + Width];
+    halves[i] = interleave<Width, false>(a, b) + interleave<Width, true>(a, b);
+  });
+  if constexpr (Width > 1) return sum_each<Width / 2>(halves);
+  return halves[0];
+}
+
+// Writes an aligned vector to memory without reading its line first. Follow with finish_streaming.
+FASTBDL_INLINE void stream(float* to, Floats v) {
+#if defined(__AVX512F__)
+  _mm512_stream_ps(to, v);
+#elif defined(__AVX2__) && !defined(FASTBDL_WIDE)
+  _mm256_stream_ps(to, v);
+#else
+  store(to, v);
+#endif
+}
+
+FASTBDL_INLINE void finish_streaming() {
+#if defined(__x86_64__)
+  _mm_sfence();
+#endif
 }
 
 // Treats denormals as zero on this thread while it lives: they cost up to 100 cycles an operation.

@@ -105,7 +105,7 @@ double stein_sum(Particles x_array, Particles score_array, double lengthscale, b
   const nb::gil_scoped_release release;
 
   threads = threads_for_pairs(x, threads);
-  if (stored && x.rows <= kBlock / 3) {
+  if (stored && x.rows <= std::max<Index>(kBlock / 3, 7 * kLanes)) {
     return (imq ? few_particles<true> : few_particles<false>)(all, distances.stored, kernel,
                                                               threads);
   }

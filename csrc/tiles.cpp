@@ -4,15 +4,20 @@
 // shares, all positive, can simply be added. A block is |a|^2 + |b|^2 - 2 a.b about a nearby
 // centre, which is half the instructions of direct differences; the pairs for which that cancels
 // are redone.
+//
+// The RBF kernel's relative error is D's times D / (2 l^2), and equal columns round alike, so that
+// errors add up instead of averaging out. Hence sums go in short chains.
 #include "tiles.h"
 
 namespace fastbdl {
 namespace {
 
-constexpr Index kDepth = 256;        // columns in a block
-constexpr Index kRun = 32 * kDepth;  // columns whose blocks are added one after another
-constexpr Index kFewRows = 64;       // up to here, transposing costs more than it saves
-// A block's product errs by at most 1e-5 (|a|^2 + |b|^2), so D must be this share of that sum.
+constexpr Index kChain = 32;   // terms in a chain; twice as many where nothing cancels
+constexpr Index kDepth = 256;  // columns in a block
+constexpr Index kRun = 16;     // blocks that are added one after another
+// Up to here, transposing costs more than it saves. On the diagonal, wide vectors also waste lanes.
+constexpr Index kFewRows = kLanes == 16 ? 64 : 40, kFewDiagonalRows = kLanes == 16 ? 128 : 40;
+// A block's product errs by at most 6e-7 (|a|^2 + |b|^2), so D must be this share of that sum.
 constexpr float kCancellation = 1.0f / 4;
 
 struct SquaredDifference {
@@ -22,39 +27,47 @@ struct SquaredDifference {
   }
 };
 
+// Registers: a square of sums, one side of it loaded, a row and a difference.
+constexpr int kSide = kRegisters == 32 ? 4 : 3;
+
 // Vectors run along the columns: for tiles too narrow to fill them with rows.
 template <int Rows, int Others>
-FASTBDL_INLINE void along_columns(const float* x, Index x_stride, const float* y, Index y_stride,
-                                  Index columns, float* out, Index out_stride) {
-  Floats sums[Rows * Others];
-  unroll<Rows * Others>([&](auto s) FASTBDL_LAMBDA { sums[s] = Floats{}; });
+FASTBDL_INLINE void along_columns(Input x, Input y, Output out, Lookahead& ahead) {
+  Floats sums[round_up(kSide * kSide, kLanes)] = {};
   const auto step = [&](Index k, Index count) FASTBDL_LAMBDA {
     Floats right[Others];
-    unroll<Others>([&](auto j) FASTBDL_LAMBDA { right[j] = load(y + j * y_stride + k, count); });
+    unroll<Others>([&](auto j) FASTBDL_LAMBDA { right[j] = load(y[j] + k, count); });
     unroll<Rows>([&](auto i) FASTBDL_LAMBDA {
-      const Floats left = load(x + i * x_stride + k, count);
+      const Floats left = load(x[i] + k, count);
       unroll<Others>([&](auto j) FASTBDL_LAMBDA {
-        sums[i * Others + j] = SquaredDifference{}(sums[i * Others + j], left, right[j]);
+        Floats& sum = sums[i * kSide + j];
+        sum = SquaredDifference{}(sum, left, right[j]);
       });
     });
   };
-  Index k = 0;
-  for (; k + kLanes <= columns; k += kLanes) step(k, kLanes);
-  if (k < columns) step(k, columns - k);
-  unroll<Rows * Others>([&](auto s) FASTBDL_LAMBDA {
-    out[s / Others * out_stride + s % Others] += sum_lanes(sums[s]);
+  const Index whole = x.columns / kLanes * kLanes;
+  ahead.interleave(x.columns / kLanes, [&](Index begin, Index end) FASTBDL_LAMBDA {
+    for (Index k = begin * kLanes; k < end * kLanes; k += kLanes) step(k, kLanes);
+  });
+  if (whole < x.columns) step(whole, x.columns - whole);
+  float totals[round_up(kSide * kSide, kLanes)];
+  unroll<ceil_div(Rows * kSide, kLanes)>(
+      [&](auto v) FASTBDL_LAMBDA { store(totals + v * kLanes, sum_each(sums + v * kLanes)); });
+  unroll<Rows>([&](auto i) FASTBDL_LAMBDA {
+    for (int j = 0; j < Others; ++j) out[i][j] += totals[i * kSide + j];
   });
 }
 
-void add_narrow(Input x, Input y, bool upper, Output out) {
-  constexpr int kRows = kRegisters / 8;
-  for (Index j = 0; j < y.rows; j += 4) {
-    const Index rows = upper ? std::min(j + 4, x.rows) : x.rows;
-    with_constant<4>(y.rows - j, [&](auto others) FASTBDL_LAMBDA {
-      for (Index i = 0; i < rows; i += kRows) {
-        with_constant<kRows>(rows - i, [&](auto own) FASTBDL_LAMBDA {
-          along_columns<own, others>(x[i], x.stride, y[j], y.stride, x.columns, out[i] + j,
-                                     out.stride);
+void add_narrow(Input x, Input y, bool upper, Output out, Lookahead ahead) {
+  const Index tiles = ceil_div(x.rows, kSide) * ceil_div(y.rows, kSide);
+  ahead.pace(upper ? tiles / 2 + 1 : tiles, x.columns / kLanes);
+  for (Index j = 0; j < y.rows; j += kSide) {
+    const Index rows = upper ? std::min(j + kSide, x.rows) : x.rows;
+    with_constant<kSide>(y.rows - j, [&](auto others) FASTBDL_LAMBDA {
+      for (Index i = 0; i < rows; i += kSide) {
+        with_constant<kSide>(rows - i, [&](auto own) FASTBDL_LAMBDA {
+          along_columns<own, others>(x.rows_in({i, own}), y.rows_in({j, others}),
+                                     out.rows_in({i, own}).columns_in({j, others}), ahead);
         });
       }
     });
@@ -64,7 +77,7 @@ void add_narrow(Input x, Input y, bool upper, Output out) {
 // The whole of a tile with so few columns that writing it is the main cost: row after row.
 void fill_shallow(Input x, Input y, bool upper, Output out) {
   const Buffer columns(x.columns, y.rows);
-  transpose_block(y.data, y.stride, y.rows, y.columns, columns.data, columns.stride);
+  transpose_rows(y, columns);
   for_row_tiles(x.rows, [=, right = Input(columns)](Index row, auto height) FASTBDL_LAMBDA {
     const auto run = [&](Index j, auto vectors) FASTBDL_LAMBDA {
       gemm_tile<height, vectors>(
@@ -93,13 +106,49 @@ void recentre(Input from, const float* centre, Output to, float* norms) {
   }
 }
 
+// As `gemm`, for one panel of a block, in chains. Rows from `diagonal` on skip the vectors that lie
+// wholly below the diagonal.
+template <class Step, class Epilogue>
+void multiply_panel(Input left, Index diagonal, const float* packed, Output to, Lookahead& ahead,
+                    Epilogue epilogue) {
+  for_row_tiles(left.rows, [&](Index row, auto height) FASTBDL_LAMBDA {
+    const Index column = std::max<Index>(row - diagonal, 0) / kLanes * kLanes;
+    for (int r = 0; r < height; ++r) prefetch_row(to[row + r], kTileColumns - 15);
+    with_constant<kTileVectors>(
+        ceil_div(to.columns - column, kLanes), [&](auto vectors) FASTBDL_LAMBDA {
+          alignas(64) float earlier[kTileRows][kTileColumns];
+          Floats sums[height()][vectors()];
+          const auto each = [&](auto body) FASTBDL_LAMBDA {
+            unroll<height * vectors>([&](auto s) FASTBDL_LAMBDA {
+              body(sums[s / vectors][s % vectors], s / vectors, s % vectors * kLanes);
+            });
+          };
+          for (Index k = 0;; k += kChain) {
+            ahead.fetch();
+            each([](Floats& sum, Index, Index) FASTBDL_LAMBDA { sum = Floats{}; });
+            accumulate_tile(sums, std::min(kChain, left.columns - k),
+                            Fixed<kStride, 1>{left[row] + k}, packed + k * kTileColumns + column,
+                            kTileColumns, Step{});
+            if (k > 0) {
+              each([&](Floats& sum, Index i, Index j)
+                       FASTBDL_LAMBDA { sum += load(earlier[i] + j); });
+            }
+            if (k + kChain >= left.columns) break;
+            each([&](Floats sum, Index i, Index j) FASTBDL_LAMBDA { store(earlier[i] + j, sum); });
+          }
+          each([&](Floats sum, Index i, Index j)
+                   FASTBDL_LAMBDA { epilogue(row + i, column + j, sum); });
+        });
+  });
+}
+
 // Goes through y in panels as wide as a register tile. Once many pairs of a panel have cancelled,
 // `centred` turns false, and the rest of the tile goes straight to differences.
-void add_block(Input x, Input y, bool upper, bool first, bool& centred, Output out) {
+void add_block(Input x, Input y, bool upper, bool first, bool& centred, Output out,
+               Lookahead ahead) {
   alignas(64) float centre[kDepth], packed[kDepth * kTileColumns];
   alignas(64) float x_norms[kBlock + kTileColumns] = {}, y_norms[kTileColumns] = {};
-  const Buffer left(centred ? x.rows : 0, x.columns, kStride),
-      right(kTileColumns, x.columns, kStride);
+  const Buffer left(x.rows, x.columns, kStride), right(kTileColumns, x.columns, kStride);
   if (centred) {
     // The median of three rows: as near as any particle, and never an outlier.
     for_vectors(x.columns, [&](Index k, Index count) {
@@ -107,22 +156,24 @@ void add_block(Input x, Input y, bool upper, bool first, bool& centred, Output o
       store(centre + k, max(min(a, b), min(max(a, b), load(y[y.rows - 1] + k, count))));
     });
     recentre(x, centre, left, x_norms);
+  } else {
+    copy_rows(x, left);
   }
+  const Index tiles = ceil_div(x.rows, kTileRows) * ceil_div(y.rows, kTileColumns);
+  ahead.pace((upper ? tiles / 2 : tiles) * ceil_div(x.columns, kChain), 1);
 
   for (Index begin = 0; begin < y.rows; begin += kTileColumns) {
     const Range panel{begin, std::min<Index>(kTileColumns, y.rows - begin)};
     const Index rows = upper ? begin + panel.size : x.rows;
+    const Index diagonal = upper ? begin : rows;
+    const Input own = left.rows_in({0, rows});
     const Output to = out.columns_in(panel);
-    const auto prefetch = [to](Index i, Index, int height) FASTBDL_LAMBDA {
-      for (int r = 0; r < height; ++r) prefetch_row(to[i + r], kTileColumns - 15);
-    };
     const auto add = [to, first](Index i, Index j, Floats share) FASTBDL_LAMBDA {
       store(to[i] + j, finite_or_nan(first ? share : share + load(to[i] + j)));
     };
     const auto by_differences = [&](auto epilogue) {
       transpose_block(y[begin], y.stride, panel.size, y.columns, packed, kTileColumns);
-      gemm(rows, panel.size, x.columns, {x.data, x.stride, 1}, packed, kTileColumns, epilogue,
-           SquaredDifference{}, prefetch);
+      multiply_panel<SquaredDifference>(own, diagonal, packed, to, ahead, epilogue);
     };
     if (!centred) {
       by_differences(add);
@@ -150,10 +201,10 @@ void add_block(Input x, Input y, bool upper, bool first, bool& centred, Output o
       }
       add(i, j, share);
     };
-    gemm(rows, panel.size, x.columns, Fixed<kStride, 1>{left.data}, packed, kTileColumns,
-         add_if_sound, Product{}, prefetch);
+    multiply_panel<Product>(own, diagonal, packed, to, ahead, add_if_sound);
     if (redo > rows * panel.size / 8) {
       centred = false;
+      copy_rows(x, left);
       by_differences([&](Index i, Index j, Floats share) FASTBDL_LAMBDA {
         const Ints redone = (int(cancelled[i][j / kLanes]) >> lane_index() & 1) != 0;
         store(to[i] + j, finite_or_nan(load(to[i] + j) + (redone ? share : 0)));
@@ -174,9 +225,11 @@ void add_block(Input x, Input y, bool upper, bool first, bool& centred, Output o
 }  // namespace
 
 float distance(const float* a, const float* b, Index columns) {
-  float sum = 0;
-  along_columns<1, 1>(a, 0, b, 0, columns, &sum, 0);
-  return sum;
+  Floats sum{};
+  for_vectors(columns, [&](Index k, Index count) FASTBDL_LAMBDA {
+    sum = SquaredDifference{}(sum, load(a + k, count), load(b + k, count));
+  });
+  return sum_lanes(sum);
 }
 
 void distance_tile(Input x, Input y, bool upper, Output out) {
@@ -188,8 +241,12 @@ void distance_tile(Input x, Input y, bool upper, Output out) {
       }
     }
   };
-  if (x.columns > kRun) {
-    const Index half = round_up(x.columns / 2, kDepth);
+  if (x.columns <= kShallow) return fill_shallow(x, y, upper, out);
+  const bool narrow = x.columns > 8 * kLanes + 2 * std::min(x.rows, y.rows) &&
+                      (y.rows <= (upper ? kFewDiagonalRows : kFewRows) || x.rows <= 8);
+  const Index depth = narrow ? 2 * kChain * kLanes : kDepth;
+  if (x.columns > kRun * depth) {
+    const Index half = round_up(x.columns / 2, depth);
     const Range head{0, half}, tail{half, x.columns - half};
     const Buffer rest(x.rows, y.rows);
     distance_tile(x.columns_in(head), y.columns_in(head), upper, out);
@@ -197,19 +254,20 @@ void distance_tile(Input x, Input y, bool upper, Output out) {
     set_each([&](Index i, Index j) { return finite_or_nan(load(out[i] + j) + load(rest[i] + j)); });
     return;
   }
-  if (x.columns <= kShallow) return fill_shallow(x, y, upper, out);
 
-  const bool narrow =
-      x.columns > 8 * kLanes + 2 * std::min(x.rows, y.rows) && (y.rows <= kFewRows || x.rows <= 8);
   bool centred = std::min(x.rows, y.rows) > 32;
   if (narrow) set_each([](Index, Index) { return Floats{}; });
-  const Partition blocks(x.columns, narrow ? 128 * kLanes : kDepth);
+  const Partition blocks(x.columns, depth);
   for (Index b = 0; b < blocks.count; ++b) {
     const Input left = x.columns_in(blocks[b]), right = y.columns_in(blocks[b]);
+    Lookahead ahead;
+    if (b + 1 < blocks.count && (Lookahead::pays(x) || Lookahead::pays(y))) {
+      ahead = {{x.columns_in(blocks[b + 1]), upper ? Input{} : y.columns_in(blocks[b + 1])}};
+    }
     if (narrow) {
-      add_narrow(left, right, upper, out);
+      add_narrow(left, right, upper, out, ahead);
     } else {
-      add_block(left, right, upper, b == 0, centred, out);
+      add_block(left, right, upper, b == 0, centred, out, ahead);
     }
   }
   if (narrow) set_each([&](Index i, Index j) { return finite_or_nan(load(out[i] + j)); });

@@ -20,13 +20,13 @@ struct Range {
   bool operator==(const Range&) const = default;
 };
 
-// Cuts [0, total) into nearly equal parts of at most `most`, in multiples of 16.
+// Cuts [0, total) into nearly equal parts of at most `most`, in multiples of `unit`.
 struct Partition {
   Index total, step, count;
 
-  Partition(Index total, Index most)
+  Partition(Index total, Index most, Index unit = 16)
       : total(total),
-        step(round_up(ceil_div(total, ceil_div(total, most)), 16)),
+        step(round_up(ceil_div(total, ceil_div(total, most)), unit)),
         count(ceil_div(total, step)) {}
   Range operator[](Index part) const { return {part * step, std::min(step, total - part * step)}; }
 };
@@ -97,6 +97,82 @@ FASTBDL_INLINE void prefetch_row(const float* row, Index columns) {
   for (Index k = 0; k < columns + 15; k += 16) __builtin_prefetch(row + k);
 }
 
+// Fetches the blocks that come next into the cache, a few lines at a time, while this one is
+// multiplied. Lines asked for all at once would stall the processor as the loads themselves do.
+class Lookahead {
+ public:
+  Lookahead() = default;
+  Lookahead(std::array<Input, 4> blocks) : blocks_(blocks) {}
+
+  // Whether the whole rows that this is a part of outgrow a core's own cache.
+  static bool pays(Input part) { return part.rows * part.stride >= 1 << 19; }
+
+  // Spreads the blocks over `tiles` loops of `depth` steps.
+  void pace(Index tiles, Index depth) {
+    Index lines = 0;
+    for (const Input& block : blocks_) lines += block.rows * ceil_div(block.columns + 15, 16);
+    rate_ = ceil_div(lines, std::max<Index>(tiles * ceil_div(depth, kSteps), 1));
+  }
+
+  // One such loop: calls body(begin, end) on stretches of [0, depth), and fetches between them.
+  template <class Body>
+  FASTBDL_INLINE void interleave(Index depth, Body&& body) {
+    if (rate_ == 0) return body(0, depth);
+    for (Index begin = 0; begin < depth; begin += kSteps) {
+      fetch();
+      body(begin, std::min(begin + kSteps, depth));
+    }
+  }
+
+  FASTBDL_INLINE void fetch() {
+    for (Index wanted = rate_; wanted > 0;) {
+      if (left_ == 0 && !next_row()) return;
+      const Index lines = std::min(wanted, left_);
+      for (Index line = 0; line < lines; ++line) __builtin_prefetch(at_ + 16 * line, 0, 2);
+      at_ += 16 * lines, left_ -= lines, wanted -= lines;
+    }
+  }
+
+ private:
+  static constexpr Index kSteps = 8;
+
+  FASTBDL_INLINE bool next_row() {
+    for (; block_ < blocks_.size(); ++block_, row_ = 0) {
+      if (row_ == blocks_[block_].rows) continue;
+      at_ = blocks_[block_][row_++];
+      left_ = ceil_div(blocks_[block_].columns + 15, 16);
+      return true;
+    }
+    rate_ = 0;
+    return false;
+  }
+
+  std::array<Input, 4> blocks_{};
+  std::size_t block_ = 0;
+  const float* at_ = nullptr;
+  Index row_ = 0, left_ = 0, rate_ = 0;
+};
+
+inline void copy_rows(Input from, Output to) {
+  for (Index i = 0; i < from.rows; ++i) {
+    for_vectors(from.columns, [source = from[i], row = to[i]](Index k, Index count) FASTBDL_LAMBDA {
+      store(row + k, load(source + k, count), count);
+    });
+  }
+}
+
+// to = the transpose of `from`, with rows zero-padded to whole vectors.
+inline void transpose_rows(Input from, Output to) {
+  if (from.columns > kLanes / 4) {
+    return transpose_block(from.data, from.stride, from.rows, from.columns, to.data, to.stride);
+  }
+  for (Index k = 0; k < from.columns; ++k) {
+    store(to[k] + (from.rows - 1) / kLanes * kLanes, Floats{});
+#pragma GCC unroll 4
+    for (Index i = 0; i < from.rows; ++i) to[k][i] = from[i][k];
+  }
+}
+
 // A matrix in scratch memory whose rows are padded to whole vectors.
 struct Buffer : private Scratch<float>, Output {
   using Output::data;
@@ -116,8 +192,8 @@ FASTBDL_INLINE T finite_or_nan(T v) {
   return v + v * 0.0f;
 }
 
-// out[i][j] = |x[i] - y[j]|^2 within 1e-4 of its value, or NaN if that is not finite. `out` is
-// padded. With `upper`, x and y are the same rows, and only j >= i is defined.
+// out[i][j] = |x[i] - y[j]|^2 within about 2e-6 of its value, or NaN if that is not finite. `out`
+// is padded. With `upper`, x and y are the same rows, and only j >= i is defined.
 void distance_tile(Input x, Input y, bool upper, Output out);
 
 // Copies a padded square tile's upper triangle onto its lower one.

@@ -15,26 +15,22 @@ FASTBDL_INLINE Floats polynomial(Floats x, float first, Rest... rest) {
   }
 }
 
-// x = 2^x for x < 127.5, within 3 ulp. Exactly 1 at 0, exactly 0 below -126.5, NaN for NaN.
+// x = 2^x for x < 127.5, within 3 ulp. Exactly 1 at 0, NaN for NaN, and exactly 0 below -126.5
+// while denormals are flushed.
 // Several vectors go through each step together, which hides the latency of the long chain.
 template <int N>
 FASTBDL_INLINE void exp2(Floats (&x)[N]) {
   constexpr float kSeries[] = {1.0f,          0.693146978f,   0.240222421f,
                                0.0555073374f, 0.00967151281f, 0.00132647272f};
-  // Adding 1.5 * 2^23 rounds to an integer, which lands, with the exponent's bias, in the low bits.
-  constexpr float kShift = 12582912.0f + 127.0f;
   Floats power[N], series[N];
   unroll<N>([&](auto i) FASTBDL_LAMBDA {
-    x[i] = max(splat(-127.0f), x[i]);
-    const Floats shifted = x[i] + kShift;
-    x[i] -= shifted - kShift;
-    power[i] = Floats(Words(shifted) << 23);
+    x[i] = split_power(x[i], power[i]);
     series[i] = splat(kSeries[5]);
   });
   unroll<5>([&](auto step) FASTBDL_LAMBDA {
     unroll<N>([&](auto i) FASTBDL_LAMBDA { series[i] = series[i] * x[i] + kSeries[4 - step]; });
   });
-  unroll<N>([&](auto i) FASTBDL_LAMBDA { x[i] = series[i] * power[i]; });
+  unroll<N>([&](auto i) FASTBDL_LAMBDA { x[i] = times_power(series[i], power[i]); });
 }
 
 FASTBDL_INLINE Floats exp2(Floats x) {

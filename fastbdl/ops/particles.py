@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fastbdl.backends import pairwise
-from fastbdl.ops.checks import check_alike, check_floats, check_positive, working
+from fastbdl.ops.checks import check_alike, check_floats, check_positive, in_dtype_of, working
 from fastbdl.ops.library import define
 
 Lengthscale = float | Tensor | Literal["median"]
@@ -121,4 +121,4 @@ def median_lengthscale(x: Tensor) -> Tensor:
     tensor(3.5000)
     """
     check_particles(x)
-    return _median_lengthscale(working(x.detach())).to(x.dtype)
+    return in_dtype_of(_median_lengthscale(working(x.detach())), x)

@@ -1,5 +1,6 @@
 """The SVGD direction and the kernel Stein discrepancy, which never store a large n x n matrix."""
 
+import math
 from typing import Any
 
 import torch
@@ -79,6 +80,8 @@ def _kernel_stein_discrepancy(
     x: Tensor, score: Tensor, lengthscale: Tensor | None, kernel: str
 ) -> Tensor:
     total = pairwise.stein_sum(*_primitive_arguments(x, score, lengthscale, kernel))
+    if total.is_cpu:  # Each step below takes a few microseconds.
+        return total.fill_(math.sqrt(max(total.item(), 0)) / x.shape[0]).to(x.dtype)
     return total.clamp_min_(0).sqrt_().div_(x.shape[0]).to(x.dtype)
 
 

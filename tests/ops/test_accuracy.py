@@ -69,6 +69,21 @@ def test_particles_near_one_pretrained_model(fast_device, noise):
     truth.assert_contract(x, torch.randn_like(x), kernels=["rbf"])
 
 
+@pytest.mark.parametrize("exponent", [20, 40])
+@pytest.mark.parametrize(("n", "d"), [(200, 256), (140, 1100), (20, 20_000)])
+def test_a_far_particle_whose_score_outweighs_the_near_ones(isa, n, d, exponent):
+    # The kernel multiplies its distance's relative error by the exponent.
+    x = clouds.line(n, d)
+    squared = truth.distances(x)
+    errors = (truth.wide(ops.squared_distances(x)) / squared - 1).abs().nan_to_num()
+    i, j = divmod(int(errors.argmax()), n)
+    lengthscale = math.sqrt(squared[i, j] / (2 * exponent))
+    score = torch.zeros_like(x)
+    score[j] = 100 * math.exp(exponent) / lengthscale
+    result = ops.svgd_direction(x, score, lengthscale=lengthscale)
+    assert truth.direction_error(result, x, score, lengthscale, rows=[i]) <= 1e-4
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("cloud", clouds.ALL)
 @pytest.mark.parametrize(("n", "d"), [(12, 2 * 10**6), (64, 10**5), (1100, 300), (1500, 33)])
