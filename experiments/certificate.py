@@ -18,16 +18,20 @@ BY_ROW, BY_PASS = "a network for each row", "each network on all rows"
 
 
 def measure(session, posterior, certificate, data, estimator, passes):
-    block_rows = 1 if estimator == BY_ROW else certificate.n
     start = session.clock()
-    estimate = posterior.estimate_error(data, passes, 0, block_rows=block_rows, group=session.group)
+    if estimator == BY_ROW:
+        estimate = posterior.estimate_error(data, passes, seed=0, group=session.group)
+        error, samples = estimate.mean, estimate.samples
+    else:
+        counts = posterior.count_errors(data, passes, seed=0, group=session.group)
+        error, samples = counts.sum().item() / (passes * certificate.n), passes
     seconds = session.clock() - start
     bound, exact = (
-        replace(certificate, empirical_error=estimate.mean, mc_samples=samples).recompute()
-        for samples in (estimate.samples, 10**30)
+        replace(certificate, empirical_error=error, mc_samples=count).recompute()
+        for count in (samples, 10**30)
     )
-    row = {"estimator": estimator, "passes": passes, "N": estimate.samples, "seconds": seconds}
-    return row | {"error": estimate.mean, "bound": bound, "slack": bound - exact}
+    row = {"estimator": estimator, "passes": passes, "N": samples, "seconds": seconds}
+    return row | {"error": error, "bound": bound, "slack": bound - exact}
 
 
 def plot(rows, slack_axes, bound_axes):

@@ -44,8 +44,8 @@ def counting(ranks):
 
 def measure(session, n, d):
     torch.manual_seed(session.ranks.rank)
-    session.peak_memory()
     before, times = session.memory(), []
+    session.peak_memory()
     x, score = torch.randn(2, len(session.ranks.share(n)), d, device=session.device)
     with counting(session.ranks) as counts:
         distributed.svgd_direction(x, score)

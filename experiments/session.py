@@ -1,6 +1,7 @@
 """What the experiments share: their options, their process group, their meters and their files."""
 
 import argparse
+import ctypes
 import json
 import math
 import os
@@ -68,7 +69,10 @@ class Session:
         """The bytes in use: by tensors on a GPU, or else resident. NaN where that is not known."""
         if self.device.type == "cuda":
             return torch.cuda.memory_allocated()
-        return _memory_line("VmRSS") if sys.platform == "linux" else math.nan
+        if sys.platform != "linux":
+            return math.nan
+        ctypes.CDLL(None).malloc_trim(0)  # Memory that was freed would hide what is used next.
+        return _memory_line("VmRSS")
 
     def peak_memory(self):
         """The highest `memory` since the last call."""

@@ -238,7 +238,7 @@ def _growth(group, device, n, d):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("n", "d", "copies"), [(24, 4_000_000, 4.5), (6000, 6000, 10)])
+@pytest.mark.parametrize(("n", "d", "copies"), [(24, 4_000_000, 3.2), (6000, 6000, 10)])
 def test_memory_falls_with_the_ranks(pools, n, d, copies):
     for size in (2, 6):
         assert max(pools(size).run(_growth, n, d)) <= copies / size + 2**25 / (4 * n * d)
