@@ -34,7 +34,7 @@ def network():
 
 
 def train_and_test(session, method, n, seed):
-    args, generator = session.args, torch.Generator().manual_seed(seed)
+    args, generator = session.args, torch.Generator().manual_seed(0)
     train, test = friedman(args.rows, generator), friedman(2000, generator)
     start = session.clock()
     fit = fastbdl.train_svgd(
@@ -85,9 +85,12 @@ def main():
     options.add_argument("--rows", type=int, default=250, help="for training")
     options.add_argument("--epochs", type=int, default=500)
     options.add_argument("--lr", type=float, default=0.03)
-    options.add_argument("--seeds", type=int, default=3, help="each with data of its own")
+    options.add_argument(
+        "--seeds", type=int, default=3, help="of the weights; one past 512 particles"
+    )
     args = options.parse_args()
-    cases = [(m, n, seed) for n in args.particles for seed in range(args.seeds) for m in METHODS]
+    seeds = {n: range(args.seeds if n <= 512 else 1) for n in args.particles}
+    cases = [(method, n, seed) for n in seeds for seed in seeds[n] for method in METHODS]
     with started("regression", args) as session:
         rows = [train_and_test(session, *case) for case in session.progress(cases, unit="run")]
         session.finish(rows, plot, (1, 3))
