@@ -99,8 +99,7 @@ def plot(rows, *axes):
         for i, path in enumerate(column(rows, "path", method="SVGD")):
             label = None if i else "SVGD, during each run"
             by_time.plot(column(path, "seconds"), column(path, name), "C0", alpha=0.3, label=label)
-    axes[0].legend()
-    axes[2].legend()
+    axes[0].legend(*axes[2].get_legend_handles_labels())
 
 
 def main():

@@ -66,12 +66,13 @@ def measure(session, n, d):
 
 def plot(rows, *axes):
     for ax, name in zip(axes, ("ms", "peak MB on a rank", "MB sent by a rank"), strict=True):
+        sizes = [row["n"] * row["d"] for row in rows]
+        ax.plot(sizes, column(rows, name), ".", color="0.5", label="each shape")
         for key in ("d", "n"):
             for value, count in Counter(column(rows, key)).items():
                 if count > 1:
-                    sizes = [row["n"] * row["d"] for row in rows if row[key] == value]
-                    values = column(rows, name, **{key: value})
-                    ax.plot(sizes, values, "o-", label=f"{key} = {value:,}")
+                    line = [(r["n"] * r["d"], r[name]) for r in rows if r[key] == value]
+                    ax.plot(*zip(*line, strict=True), "-", label=f"{key} = {value:,}")
         scale = "log" if min(column(rows, name)) > 0 else "linear"
         ax.set(xlabel="n d", ylabel=name, xscale="log", yscale=scale)
     axes[0].legend()
