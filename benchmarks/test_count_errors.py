@@ -54,4 +54,6 @@ def test_estimate_error(measure, name):
 
     call = (lambda: posterior.estimate_error((x, y), 5, seed=0)) if name == "fastbdl" else plain
     operations = 4 * len(x) * (first + 5 * (weights - first))
-    measure("estimate_error 784-600-600-600-10, N = 150,000", name, call, operations=operations)
+    measure(
+        "estimate_error 784-600-600-600-10, N = 150,000", name, call, operations=operations, goal=1
+    )

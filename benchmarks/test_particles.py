@@ -147,4 +147,5 @@ def test_unfused_loss_and_grad(measure, model, name):
         "loop": partial(networks.loop_gradients, models, loss_fn),
         "vmap": networks.vmap_gradients(models, loss_fn),
     }[name]
-    measure(f"unfused {model}, batch {shape[0]}, {n} particles", name, partial(gradients, x, y))
+    case = f"unfused {model}, batch {shape[0]}, {n} particles"
+    measure(case, name, partial(gradients, x, y), goal=1 / 1.1)

@@ -15,7 +15,13 @@ def test_sample_gaussian(measure, draws, d, name):
         "randn alone": out.normal_,
         "eager": lambda: torch.addcmul(mean, std, torch.randn_like(out)),
     }
-    measure(f"sample_gaussian {draws} x {d}", name, calls[name], nbytes=out.nbytes)
+    measure(
+        f"sample_gaussian {draws} x {d}",
+        name,
+        calls[name],
+        nbytes=out.nbytes,
+        goal=10 if d < 10**4 else None,
+    )
 
 
 def plain_linear(x, mean, std, bias_mean, bias_std, *, draws, seed):

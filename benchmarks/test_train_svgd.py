@@ -149,7 +149,7 @@ def test_epoch(measure, monkeypatch, case, name):
     # for the peers.
     def timed(run, *_):
         operations = BATCHES * (case.operations() + 3 * case.n * particles.flat.numel())
-        measure(label, name, partial(run.train_some, 1), operations=operations)
+        measure(label, name, partial(run.train_some, 1), operations=operations, goal=2)
 
     monkeypatch.setattr(Run, "train", timed)
     loader = DataLoader(TensorDataset(x, y), case.batch, shuffle=True)
