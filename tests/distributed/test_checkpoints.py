@@ -56,8 +56,11 @@ def _finish(group, device, name, path, **changes):
 @pytest.mark.parametrize(
     "name",
     [
-        *("fewer particles than ranks", "one each", "torch's optimizer"),
-        *(pytest.param(name, marks=pytest.mark.slow) for name in ("learnt precisions", "state")),
+        *("fewer particles than ranks", "torch's optimizer"),
+        *(
+            pytest.param(name, marks=pytest.mark.slow)
+            for name in ("learnt precisions", "state", "one each")
+        ),
     ],
 )
 def test_a_run_moves_between_numbers_of_ranks(pools, name, tmp_path):

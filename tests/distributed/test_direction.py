@@ -12,6 +12,7 @@ import torch
 from fastbdl import distributed, ops
 from fastbdl.distributed import Ranks, columns, median, ring, rows, stein
 from fastbdl.distributed.shards import Shards
+from tests.distributed.pool import SIZES
 from tests.memory import peak_growth
 from tests.ops import clouds, truth
 
@@ -67,9 +68,15 @@ def _contract(group, device, n, d):
             assert error <= 2e-5, (cloud.__name__, options, error)
 
 
-@pytest.mark.parametrize("shape", SHAPES)
-def test_the_accuracy_contract(pool, shape):
-    pool.run(_contract, *SHAPES[shape])
+@pytest.mark.parametrize(
+    ("shape", "size"),
+    [
+        *(("columns", SIZES[0]), ("rows", SIZES[0]), ("wide rows", SIZES[-1])),
+        *(pytest.param(shape, 4, marks=pytest.mark.slow) for shape in SHAPES),
+    ],
+)
+def test_the_accuracy_contract(pools, shape, size):
+    pools(size).run(_contract, *SHAPES[shape])
 
 
 def _as_one_process(group, device):
@@ -238,8 +245,9 @@ def _growth(group, device, n, d):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("n", "d", "copies"), [(24, 4_000_000, 3.2), (6000, 6000, 10)])
+@pytest.mark.parametrize(("n", "d", "copies"), [(24, 4_000_000, 3.1), (6000, 6000, 10)])
 def test_memory_falls_with_the_ranks(pools, n, d, copies):
+    buffers = 4 * 2 * columns._CHUNK_ON_CPU / (n * d)  # four, each of under two chunks' values
     for size in (2, 6):
-        assert max(pools(size).run(_growth, n, d)) <= copies / size + 2**25 / (4 * n * d)
+        assert max(pools(size).run(_growth, n, d)) <= copies / size + buffers
         pools(size).close()

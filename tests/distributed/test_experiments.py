@@ -52,6 +52,7 @@ def test_the_mixtures_score_moments_and_stein_discrepancy(folder):
     assert mixture["stein_discrepancy"](x) == pytest.approx(expected.item(), rel=1e-9)
 
 
+@pytest.mark.slow
 def test_svgd_beats_independent_samples_on_the_mixture(run):
     _, svgd, _, independent = run("mixture")
     assert svgd["Stein discrepancy"] < independent["Stein discrepancy"] / 3

@@ -17,6 +17,8 @@ from tests.distributed.test_direction import small_limits
 from tests.memory import peak_growth
 from tests.svgd.problems import linear_data, small_net
 
+SLOW = ("random data", "torch's optimizer")
+
 
 def _optimize(group, device, n, d):
     torch.manual_seed(0)
@@ -64,7 +66,9 @@ def _train(group, device, name, folder):
     assert_alike(fit.weight_precision, alone.weight_precision)
 
 
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.slow) if name in SLOW else name for name in RUNS]
+)
 def test_the_trainer_and_its_saved_fit(largest, name, tmp_path):
     largest.run(_train, name, tmp_path)
 
