@@ -137,7 +137,7 @@ struct Census {
                                                                      auto vectors) FASTBDL_LAMBDA {
         Floats values[vectors()];
         unroll<vectors>([&](auto v) FASTBDL_LAMBDA {
-          values[v] = row(skipped + j + v * kLanes, count);
+          values[v] = abs(row(skipped + j + v * kLanes, count));  // NaN and 0 may have a sign.
           if (count < kLanes) values[v] = lane_index() < int(count) ? values[v] : kInfinity;
           const Words keys = Words(values[v]);
           below_counts = Ints(keys) < low ? below_counts + 1 : below_counts;

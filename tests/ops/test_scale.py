@@ -42,13 +42,22 @@ def set_threads():
     torch.set_num_threads(before)
 
 
-@pytest.mark.parametrize(("n", "d"), [(9, 40_000), (300, 700), (700, 2), (600, 20)])
+@pytest.mark.parametrize(("n", "d"), [(9, 40_000), (300, 700), (700, 2), (600, 20), (150, 100)])
 def test_same_bits_on_any_number_of_threads(isa, set_threads, n, d):
     x, score = clouds.twins(n, d), torch.randn(n, d)
     expected = everything(x, score)
     for threads in (1, 3):
         set_threads(threads)
         assert same_bits(everything(x, score), expected)
+
+
+@pytest.mark.parametrize("d", [3, 30])
+def test_a_matrix_larger_than_the_cache_is_written_whole(isa, d):
+    x = torch.randint(-9, 10, (2101, d)).float()  # Whole numbers, so every step is exact.
+    norms = x.square().sum(1)
+    expected = norms[:, None] + norms - 2 * x @ x.T
+    assert torch.equal(ops.squared_distances(x), expected)
+    assert torch.equal(ops.squared_distances(x[7:], x[:-2]), expected[7:, :-2])
 
 
 @needs_native
