@@ -79,7 +79,7 @@ def _backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
     gradients: list[Tensor | None] = [None] * len(needed)
     if needed[0]:
         gradients[0] = pair_gradient(x, y, lengthscale, matrix, grad)
-    if any(needed[1:2]):
+    if needed[1]:
         gradients[1] = pair_gradient(y, x, lengthscale, matrix.T, grad.T)
     if any(needed[2:]):
         gradients[2] = (

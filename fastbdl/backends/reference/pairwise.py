@@ -259,11 +259,10 @@ def _upper_values(x: Tensor, distances: Tensor | None) -> Iterator[Tensor]:
 def _select(x: Tensor, distances: Tensor | None, ranks: list[int]) -> Tensor:
     """The squared distances of two equal or adjacent ranks. Non-negative floats sort as bits."""
     if len(x) <= _SORTED_ROWS:
-        values = torch.cat(list(_upper_values(x, distances)))
-        upper = values.kthvalue(ranks[1] + 1).values
-        below = values < upper
-        lower = values.mul_(below).amax().where(torch.count_nonzero(below) > ranks[0], upper)
-        return torch.stack([lower, upper])
+        # NumPy's vectorised partition is several times faster than torch.kthvalue.
+        held = torch.cat(list(_upper_values(x, distances))).cpu().numpy()
+        held.partition(ranks[1])
+        return x.new_tensor([held[: ranks[0] + 1].max(), held[ranks[1]]])
     keys_dtype = torch.int32 if x.dtype == torch.float32 else torch.int64
     found = [(0, rank) for rank in ranks]  # leading bits, and the rank among keys that have them
     for shift in reversed(range(0, 8 * x.element_size(), _DIGIT)):
