@@ -139,6 +139,7 @@ def squared_distances(x: Tensor, y: Tensor | None = None) -> Tensor:
 
     Each entry is within 1e-4 of its own value, however far the rows are from the origin.
 
+    >>> import torch
     >>> squared_distances(torch.tensor([[700001.0], [700090.0]]))
     tensor([[   0., 7921.],
             [7921.,    0.]])
@@ -153,6 +154,7 @@ def rbf_kernel(
 
     Differentiable in x, y and a tensor lengthscale. "median" is `median_lengthscale(x)`.
 
+    >>> import torch
     >>> rbf_kernel(torch.tensor([[0.0], [1.0]]))
     tensor([[1.0000, 0.5000],
             [0.5000, 1.0000]])
@@ -163,6 +165,7 @@ def rbf_kernel(
 def rbf_kernel_and_grad(x: Tensor, *, lengthscale: Lengthscale = "median") -> tuple[Tensor, Tensor]:
     """The kernel K (n, n) and the repulsion R[i] = sum_j K[i, j] (x[i] - x[j]) / l^2, (n, d).
 
+    >>> import torch
     >>> K, R = rbf_kernel_and_grad(torch.tensor([[0.0], [1.0]]), lengthscale=1.0)
     >>> R
     tensor([[-0.6065],
