@@ -185,7 +185,7 @@ def product_forces(
         twin = tl.load(y + tl.where(meets, itself, 0).to(tl.int64) * d + c, filled, 0.0)
         forces += self_weight * ((own - twin) * push)
     else:
-        own_score = tl.load(score + (i + first - begin) * d + c, filled & (i + first < m), 0.0)
+        own_score = tl.load(score + (i + first - begin) * d + c, filled & (STEIN | meets), 0.0)
         forces += self_weight * own_score
     if STEIN:
         by_row = tl.sum((forces * own_score).to(tl.float64), 1, keep_dims=True)

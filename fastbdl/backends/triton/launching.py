@@ -1,6 +1,6 @@
 """The table of launch settings, and the one place where kernels are launched.
 
-`SETTINGS` were tuned on an H100. Other chips have less shared memory, or keep both operands of a
+`SETTINGS` are meant for sm_90. Other chips have less shared memory, or keep both operands of a
 product in registers, so they take smaller tiles from `PORTABLE`. `make gpu-compile` checks that
 every setting fits its chips with no spill.
 """
