@@ -67,21 +67,23 @@ def _gram_distances(
     # Here x[i] may well be y[i], and each such pair would take a round of its own.
     diagonal = row + first == column
     wanted = inside & (~diagonal | (i < j if SYMMETRIC else i != j))
+    count = tl.where(diagonal, tl.minimum(rows, columns), 0)
     tile, finite = gram_tile(x, y, wanted, rows, columns, d, length, TILE, DEPTH, SAME)
 
-    out += split * n * m
+    mirror = out + (split * n + column) * m + row
+    out += (split * n + row) * m + column
     wanted = magnitude_bits(tile) != INFINITE_BITS  # as before, without holding registers meanwhile
     tile = _finish(tile, lengthscale)
-    tl.store(out + (row + i) * m + column + j, tile, wanted)
+    tl.store(out + i.to(tl.int64) * m + j, tile, wanted)
     if SYMMETRIC:
-        tl.store(out + (column + j) * m + row + i, tile, wanted)
-    if diagonal:
-        r, count = tl.arange(0, TILE), tl.minimum(rows, columns)
+        tl.store(mirror + j.to(tl.int64) * m + i, tile, wanted)
+    if count > 0:
+        r = tl.arange(0, TILE)
         own = tl.full((TILE,), 0.0, tl.float32)
         if ~finite | (not SYMMETRIC):
             left, right = row_starts(x, count, d, TILE), row_starts(y, count, d, TILE)
             own = paired_distances(left, right, length, TILE, DEPTH)
-        tl.store(out + (row + r) * m + column + r, _finish(own, lengthscale), r < count)
+        tl.store(out + r.to(tl.int64) * m + r, _finish(own, lengthscale), r < count)
 
 
 @triton.jit(do_not_specialize=["splits", "size"])
