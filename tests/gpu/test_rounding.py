@@ -45,7 +45,7 @@ def round_as(monkeypatch):
 
 def barely_apart(n, d):
     """Pairs just far enough apart to be taken from a product, in columns that all err alike."""
-    return (torch.cat([torch.zeros(1), 1.44 ** torch.arange(n - 1)])[:, None] / 3).repeat(1, d)
+    return (torch.cat([torch.zeros(1), 1.68 ** torch.arange(n - 1)])[:, None] / 3).repeat(1, d)
 
 
 def distance_error(x):
@@ -57,6 +57,7 @@ def test_distances_keep_a_margin_over_a_whole_segment(gpu, monkeypatch, round_as
     monkeypatch.setattr("fastbdl.backends.triton.launching.PROGRAMS", 1)
     round_as(tf32x3)
     assert distance_error(barely_apart(33, 1024)) < 5e-5
+    assert distance_error(clouds.line(30, 1024)) < 6e-6
     assert distance_error(clouds.offset(16, 1024)) < 1e-6
 
 

@@ -7,7 +7,7 @@ DIRECT_COLUMNS = 8  # up to here, differences cost less than a product padded to
 # Columns whose products are summed before they cancel. Rounding then costs at most 1e-6 of the
 # norms, and a pair counts only if its distance is at least _CANCELS of them.
 SEGMENT = tl.constexpr(1024)
-_CANCELS = tl.constexpr(1 / 16)
+_CANCELS = tl.constexpr(1 / 8)
 INFINITE_BITS = tl.constexpr(0x7F800000)
 
 
