@@ -71,7 +71,8 @@ FASTBDL_INLINE void gemm_tile(Index row, Index column, Index depth, Left a, cons
 // Covers `rows` with tiles, and calls body(first row, height) with each height as a constant.
 template <class Body>
 FASTBDL_INLINE void for_row_tiles(Index rows, Body&& body) {
-  for (Index i = 0; i < rows;) {
+  Index i = 0;
+  while (i < rows) {
     const auto run = [&]<int Rows>() FASTBDL_LAMBDA {
       body(i, std::integral_constant<int, Rows>{});
       i += Rows;

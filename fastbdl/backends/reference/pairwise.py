@@ -2,7 +2,8 @@
 
 With D = |x_i - y_j|^2, a kernel k(D) has the slope b = -2 dk/dD: particle j pushes particle i by
 b (x_i - y_j). A `lengthscale` is a 0-d tensor like x. `distances`, where given, is
-`pair_matrix(x, None, None)`; where it is None, no n x n matrix may be stored.
+`pair_matrix(x, None, None)`; where it is None, no n x n matrix may be stored. From 64 columns on, a
+backend must read it and not work it out again: a rank's x may be only some of the columns.
 
 Every backend meets the accuracy contract in docs/ops.md and repeats its results bit for bit.
 A distance that is not finite, a row's distance to itself included, is NaN.
