@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fastbdl.backends import pairwise
+from fastbdl.backends.reference.pairwise import SORTED_ROWS
 from fastbdl.ops.checks import check_alike, check_floats, check_positive, in_dtype_of, working
 from fastbdl.ops.library import define
 
@@ -83,7 +84,10 @@ def checked(lengthscale: Tensor) -> Tensor:
 def stored_distances(x: Tensor) -> Tensor | None:
     """The (n, n) squared distances if they are few and costly, or None to have them streamed."""
     n, d = x.shape
-    return pairwise.pair_matrix(x, None, None) if d >= 64 and n <= min(4096, 4 * d) else None
+    is_costly = d >= 64 and n <= min(4096, 4 * d)
+    if is_costly or (x.dtype == torch.float64 and n <= SORTED_ROWS):  # Float64 has no kernels.
+        return pairwise.pair_matrix(x, None, None)
+    return None
 
 
 def median_rule(x: Tensor, distances: Tensor | None) -> Tensor:

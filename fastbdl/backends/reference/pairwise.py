@@ -9,14 +9,16 @@ Every backend meets the accuracy contract in docs/ops.md and repeats its results
 A distance that is not finite, a row's distance to itself included, is NaN.
 """
 
+import math
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 from torch import Tensor
 
 _BLOCK = 768  # rows on each side of a tile
 _CHUNK = 2**19  # values in a temporary slice of particles
-_SORTED_ROWS = 2048  # up to here, the distances are few enough to hold at once
+SORTED_ROWS = 2048  # up to here, the distances are few enough to hold at once
 _DIGIT = 16  # bits that one counting pass resolves
 
 
@@ -159,6 +161,8 @@ def pair_matrix(x: Tensor, y: Tensor | None, lengthscale: Tensor | None) -> Tens
     y = None stands for x, and makes the result exactly symmetric.
     """
     other = x if y is None else y
+    if lengthscale is None and max(len(x), len(other)) <= _BLOCK:
+        return _distance_tile(x, other, y is None).to(x.dtype)
     out = x.new_empty(len(x), len(other))
     for i, j in _tiles(len(x), None if y is None else len(y)):
         tile = _distance_tile(x[i], other[j], y is None and i == j)
@@ -259,11 +263,6 @@ def _upper_values(x: Tensor, distances: Tensor | None) -> Iterator[Tensor]:
 
 def _select(x: Tensor, distances: Tensor | None, ranks: list[int]) -> Tensor:
     """The squared distances of two equal or adjacent ranks. Non-negative floats sort as bits."""
-    if len(x) <= _SORTED_ROWS:
-        # NumPy's vectorised partition is several times faster than torch.kthvalue.
-        held = torch.cat(list(_upper_values(x, distances))).cpu().numpy()
-        held.partition(ranks[1])
-        return x.new_tensor([held[: ranks[0] + 1].max(), held[ranks[1]]])
     keys_dtype = torch.int32 if x.dtype == torch.float32 else torch.int64
     found = [(0, rank) for rank in ranks]  # leading bits, and the rank among keys that have them
     for shift in reversed(range(0, 8 * x.element_size(), _DIGIT)):
@@ -279,21 +278,33 @@ def _select(x: Tensor, distances: Tensor | None, ranks: list[int]) -> Tensor:
     return torch.tensor([key for key, _ in found], dtype=keys_dtype, device=x.device).view(x.dtype)
 
 
+def _middle_ranks(zeros: int, pairs: int) -> list[int]:
+    """Those of all the distances or, if their median is 0, of the positive ones if there are any."""
+    skipped = zeros if pairs // 2 < zeros < pairs else 0
+    return [skipped + (pairs - skipped - 1) // 2, skipped + (pairs - skipped) // 2]
+
+
+def _median_of_few(distances: Tensor) -> float:
+    # NumPy's masks and its vectorised partition are several times faster than torch's.
+    held = distances.detach().cpu().numpy()[np.tri(len(distances), k=-1, dtype=bool)]
+    if math.isnan(held.max()):
+        return math.nan
+    lower, upper = _middle_ranks(np.count_nonzero(held == 0), len(held))
+    held.partition(upper)
+    return (math.sqrt(held[: lower + 1].max()) + math.sqrt(held[upper])) / 2
+
+
 def median_distance(x: Tensor, distances: Tensor | None) -> Tensor:
     """0-d: the exact median of |x[i] - x[j]| over i < j, for n >= 2.
 
     If that is 0, the median of the positive ones, or 0 if there is none. NaN if any is NaN.
     """
-    pairs = len(x) * (len(x) - 1) // 2
-    if distances is None and len(x) <= _SORTED_ROWS:
-        distances = pair_matrix(x, None, None)
+    if len(x) <= SORTED_ROWS:
+        matrix = pair_matrix(x, None, None) if distances is None else distances
+        return x.new_full((), _median_of_few(matrix))
     zeros = 0
     for values in _upper_values(x, distances):
         if values.isnan().any():
             return x.new_full((), torch.nan)
         zeros += int((values == 0).sum())
-    if zeros == pairs:
-        return x.new_zeros(())
-    skipped = zeros if zeros > pairs // 2 else 0
-    count = pairs - skipped
-    return _select(x, distances, [skipped + (count - 1) // 2, skipped + count // 2]).sqrt().mean()
+    return _select(x, distances, _middle_ranks(zeros, math.comb(len(x), 2))).sqrt().mean()
