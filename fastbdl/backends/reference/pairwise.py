@@ -279,7 +279,7 @@ def _select(x: Tensor, distances: Tensor | None, ranks: list[int]) -> Tensor:
 
 
 def _middle_ranks(zeros: int, pairs: int) -> list[int]:
-    """Those of all the distances or, if their median is 0, of the positive ones if there are any."""
+    """The ranks of the middle distances or, if the median is 0, of the middle positive ones."""
     skipped = zeros if pairs // 2 < zeros < pairs else 0
     return [skipped + (pairs - skipped - 1) // 2, skipped + (pairs - skipped) // 2]
 
