@@ -97,7 +97,7 @@ def every_kind():
     even = [(8192, 2), (16, 2**21), (32, 2**17), (4096, 4096), (8192, 32)]
     for n, d in odd + even:
         yield from pairwise_calls(n, d)
-    for n in (60, 100, 200):
+    for n in (60, 100, 181):
         yield partial(pairwise.median_distance, meta(n, 64), meta(n, n))
     yield partial(pairwise.usable_lengthscale, meta(), 0.5, 1.0, 1e-15, 1e15)
     # Sizes of 1, and sizes that int32 cannot hold.

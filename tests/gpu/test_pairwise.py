@@ -121,6 +121,6 @@ def test_a_lengthscale_out_of_range_becomes_nan(device, value, expected):
     assert result.item() == pytest.approx(expected, nan_ok=True)
 
 
-@pytest.mark.parametrize("n", [2, 3, 32, 33, 65, 129, 256])
+@pytest.mark.parametrize("n", [2, 3, 32, 33, 65, 129, 181])
 def test_median_of_few(gpu, n):
     assert_median(torch.randn(n, 2, device=gpu))

@@ -134,13 +134,13 @@ def product_forces(
     limit = close_limit(tl.load(matrix + i * matrix_row + begin * matrix_column), LAW)
     forces = tl.full((ROWS, COLUMNS), 0.0, tl.float32)
     mass = tl.full((ROWS, DEPTH), 0.0, tl.float32)
-    left_out, traces = mass, mass
+    left_out, traces = mass, tl.full((ROWS, 1), 0.0, tl.float32)
     for start in range(0, count, DEPTH):
         j = start + k[None, :]
         entry, g = read(matrix, grad, strides, mirrored, i, begin + j, j < count)
         weight, ratio = factors(entry, g, j < count, precision, LAW)
         if STEIN:
-            traces += stein_trace(entry, weight, ratio, d, LAW)
+            traces += tl.sum(stein_trace(entry, weight, ratio, d, LAW), 1, keep_dims=True)
         weight = tl.where(j == itself, 0.0, weight)
         close = is_close(entry, limit, LAW)
         left_out += tl.where(close, tl.abs(weight), 0.0)
@@ -150,7 +150,7 @@ def product_forces(
         )  # fmt: skip
         mass += slope
     if STEIN:
-        trace = tl.sum(tl.where(r < rows, tl.sum(traces, 1, keep_dims=True), 0.0).to(tl.float64))
+        trace = tl.sum(tl.where(r < rows, traces, 0.0).to(tl.float64))
     own = tl.load(x + i * d + column + c, filled, 0.0)
     forces += tl.sum(mass, 1, keep_dims=True) * ((own - centre) * push)
 

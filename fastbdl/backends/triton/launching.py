@@ -40,7 +40,7 @@ SETTINGS: dict[str, dict[int, Setting]] = {
         32: {"PAIRS": 512, "num_warps": 1},
         64: {"PAIRS": 2048, "num_warps": 8},
         128: {"PAIRS": 8192, "num_warps": 16},
-        256: {"PAIRS": 32768, "num_warps": 16},
+        181: {"PAIRS": 16384, "num_warps": 16},
     },
     # By the number of columns. WIDTH of them are held in registers, and 0 stands for products.
     "direct_distances": {

@@ -61,15 +61,14 @@ def _store_median(out, lower, upper, zeros, pairs, top):
 
 @triton.jit
 def _select(keys, first_rank, second_rank):
-    """The keys of two ranks, among at most 2^15, found a bit at a time."""
+    """The keys of two ranks, among fewer than 2^15, found a bit at a time."""
     first, second = tl.full((), 0, tl.int32), tl.full((), 0, tl.int32)
     bit = tl.full((), 1 << 30, tl.int32)
     for _ in range(31):
         # Both counts share one reduction, which is what a step costs.
-        marks = (keys < first + bit).to(tl.int32) + tl.where(keys < second + bit, 65536, 0)
-        below = tl.sum(marks.to(tl.uint32))
-        first += tl.where((below & 65535).to(tl.int32) <= first_rank, bit, 0)
-        second += tl.where((below >> 16).to(tl.int32) <= second_rank, bit, 0)
+        below = tl.sum((keys < first + bit).to(tl.int32) + tl.where(keys < second + bit, 65536, 0))
+        first += tl.where(below % 65536 <= first_rank, bit, 0)
+        second += tl.where(below // 65536 <= second_rank, bit, 0)
         bit = bit >> 1
     return first, second
 
