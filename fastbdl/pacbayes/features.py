@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fastbdl.models.classifier import Classifier, two_or_more
+from fastbdl.models.flat import FlatModel
 from fastbdl.models.head import call_module
 from fastbdl.models.seeds import seeded
 from fastbdl.models.tracing import record, tensors_in
@@ -52,7 +53,7 @@ def _reads_directly(classifier: Classifier, x: Tensor) -> bool:
     return False
 
 
-def _absorbs(classifier: Classifier, x: Tensor, units: Units) -> bool:
+def _absorbs(classifier: Classifier, model: FlatModel, x: Tensor, units: Units) -> bool:
     """Whether the gains on the weights do what the same factors on the features do."""
     entries, like = classifier.model.layout.entries, classifier.like
     columns = columns_of(entries[units.entry])
@@ -65,15 +66,16 @@ def _absorbs(classifier: Classifier, x: Tensor, units: Units) -> bool:
             (weights, x * units.factors(entries, x)),
         ):
             reseed("call")
-            output = classifier.model(flat[None], classifier.as_given(rows))
+            output = model(flat[None], classifier.as_given(rows))
             logits.append(classifier.logits(output, len(x)))
     return bool((logits[0] - logits[1]).norm() <= 1e-4 * logits[1].norm())
 
 
-def likely_units(batches: Batches) -> list[Units]:
+def likely_units(batches: Batches, training: bool = False) -> list[Units]:
     """Units that bring the features to about size 1: one for all, then one for each column.
 
-    Either is left out if it would change nothing, or if no weights can absorb it.
+    Either is left out if it would change nothing, or if no weights can absorb it. With `training`
+    they must do so in that mode too: a leading BatchNorm does only until it has seen data.
     """
     x = batches.sample(min(2048, batches.classifier.piece_rows))
     if not isinstance(x, Tensor) or not x.is_floating_point() or not x.any():
@@ -93,7 +95,14 @@ def likely_units(batches: Batches) -> list[Units]:
     classifier, x = batches.classifier, two_or_more(x[:16])
     if not wanted or not _reads_directly(classifier, x):
         return []
+    models = [classifier.model]
+    if training:
+        models.append(FlatModel(classifier.model.module(classifier.like)).train())
+
+    def is_absorbed(units: Units) -> bool:
+        return all(_absorbs(classifier, model, x, units) for model in models)
+
     tried = range(min(_TENSORS_TRIED, len(classifier.model.layout.entries)))
     options = ((replace(units, entry=entry) for entry in tried) for units in wanted)
-    found = (next(filter(partial(_absorbs, classifier, x), each), None) for each in options)
+    found = (next(filter(is_absorbed, each), None) for each in options)
     return [units for units in found if units is not None]

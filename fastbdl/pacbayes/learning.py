@@ -64,6 +64,16 @@ def best_recipe(
     return recipes[int((excess.mean(1) + excess.std(1) / math.sqrt(count)).nan_to_num(0).argmin())]
 
 
+def _is_standardised(classifier: Classifier) -> bool:
+    return classifier.chain is not None and not classifier.chain.shares_weights
+
+
+def learning_units(batches: Batches) -> Units | None:
+    """The units in which a `Learner` should see these rows."""
+    likely = [] if _is_standardised(batches.classifier) else likely_units(batches, training=True)
+    return likely[-1] if likely else None
+
+
 def _cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     if logits.shape[1] == 1:
         return F.binary_cross_entropy_with_logits(logits[:, 0], labels.to(logits), reduction="none")
@@ -74,7 +84,7 @@ class Learner:
     """AdamW on the cross-entropy, with a warm-up and a linear decay of the learning rate.
 
     A chain is trained on standardised features, which its first layer then absorbs, so that the
-    units of the features do not matter. Another model's first layer absorbs powers of two.
+    units of the features do not matter. Another model's first layer absorbs `units`.
     """
 
     def __init__(
@@ -84,6 +94,7 @@ class Learner:
         lr: float | None,
         augment: Callable[[Any], Any] | None,
         seed: int,
+        units: Units | None,
     ) -> None:
         self._batches, self._augment, self._seed = batches, augment, seed
         self._classifier: Classifier = batches.classifier
@@ -98,9 +109,11 @@ class Learner:
         self._loss = flat.new_zeros(())
         self._loss_fn: Any = self._cross_entropy
         self._scales: tuple[Tensor, Tensor] | None = None
-        self._units: Units | None = None
-        chain = self._classifier.chain
-        if chain is not None and not chain.shares_weights:
+        self._units, chain = units, self._classifier.chain
+        if units is not None:
+            factors = units.factors(self._classifier.model.layout.entries, flat)
+            self._scales = torch.zeros_like(factors), 1 / factors
+        elif chain is not None and _is_standardised(self._classifier):
             middle, width = column_scales(batches)
             if chain.layers[0].bias is None:
                 middle, width = (
@@ -108,10 +121,6 @@ class Learner:
                     middle.hypot(width.nan_to_num(posinf=0)).clamp_min(1e-20),
                 )
             self._scales = middle, width
-        elif likely := likely_units(batches):
-            self._units, entries = likely[-1], self._classifier.model.layout.entries
-            factors = self._units.factors(entries, flat)
-            self._scales = torch.zeros_like(factors), 1 / factors
 
     def _cross_entropy(self, output: Any, labels: Tensor) -> Tensor:
         return _cross_entropy(self._classifier.logits(output, len(labels)), labels).mean()

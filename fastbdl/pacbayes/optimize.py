@@ -149,12 +149,12 @@ def optimize_bound(
             seed=run.seed,
         )
         steps = epochs * batches.per_epoch
-        units = None
-        if "units" in run.saved:
-            units = Units.read(run.saved["units"], classifier.model.layout.entries)
-        elif not (run.is_resumed or is_informed or start is not None):
-            # Weights that were trained have met the features' units already.
-            units = _best_units(batches, descend, steps, progress)
+        # Weights that were trained have met the features' units already.
+        is_trained = is_informed or start is not None
+        units = run.units(
+            classifier,
+            lambda: None if is_trained else _best_units(batches, descend, steps, progress),
+        )
         descent = descend(steps=steps, units=units)
         settings: dict[str, Any] = {
             "epochs": epochs,
@@ -165,7 +165,6 @@ def optimize_bound(
         if checkpoint is not None:
             settings |= {"data": batches.digest(), "prior": prior.digest()}
             settings |= {"start": storage.digest(mean), "objective": summarise(objective)}
-            settings |= {} if units is None else {"units": units.indices}
         run.complete(descent, settings, progress)
 
     unmoved = bounds.complexity(0, scales.index_cost(1), n, delta)

@@ -20,7 +20,7 @@ from fastbdl.models.seeds import derive_seed, resolve_seed, seeded
 from fastbdl.ops.checks import check_count, check_positive
 from fastbdl.pacbayes.audit import check_finite, check_repeatable, check_untrained
 from fastbdl.pacbayes.bounds import check_probability
-from fastbdl.pacbayes.learning import Learner, Recipe, best_recipe, default_recipes
+from fastbdl.pacbayes.learning import Learner, Recipe, best_recipe, default_recipes, learning_units
 from fastbdl.pacbayes.runs import Batches, Run
 from fastbdl.pacbayes.scales import group_sizes, own_std
 from fastbdl.pacbayes.seen import hash_rows, unseen_rows
@@ -142,7 +142,9 @@ class Prior:
         with classifying(start._model, start._mean, rows, run.seed) as classifier:
             seen = hash_rows(classifier, rows)
             batches = Batches(classifier, rows, size, derive_seed(run.seed, "prior"))
-            make = partial(Learner, lr=lr, augment=augment, seed=derive_seed(run.seed, "steps"))
+            units = run.units(classifier, partial(learning_units, batches))
+            seed = derive_seed(run.seed, "steps")
+            make = partial(Learner, lr=lr, augment=augment, seed=seed, units=units)
             recipes = [Recipe(epochs)] if epochs else default_recipes(batches.per_epoch)
             if run.is_resumed:
                 recipes = [r for r in recipes if r.decay == run.saved.get("decay", 1)] or recipes

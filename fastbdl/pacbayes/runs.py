@@ -1,6 +1,7 @@
 """What long runs share: batches, progress and checkpoints."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any, Protocol
 
 import torch
@@ -12,6 +13,7 @@ from fastbdl.models.classifier import Classifier, join_rows, select_rows
 from fastbdl.models.data import Rows
 from fastbdl.models.seeds import derive_seed, resolve_seed
 from fastbdl.models.tracing import tensors_in
+from fastbdl.pacbayes.units import Units
 
 # Prepared rows are kept in memory up to this many bytes, and read again for each batch beyond it.
 _KEPT_BYTES = 2**32
@@ -98,12 +100,22 @@ class Run:
         self.saved = {} if self.checkpoint is None else self.checkpoint.settings
         self.seed = resolve_seed(self.saved.get("seed") if seed is None else seed)
         self.is_resumed = self.checkpoint is not None and self.checkpoint.state is not None
+        self._units: dict[str, tuple[int, ...]] = {}
+
+    def units(self, classifier: Classifier, choose: Callable[[], Units | None]) -> Units | None:
+        """The units that a resumed run had, in which its state is held. A new run chooses."""
+        units = None if self.is_resumed else choose()
+        if "units" in self.saved:
+            with suppress(ValueError):  # They are another model's, which `complete` reports.
+                units = Units.read(self.saved["units"], classifier.model.layout.entries)
+        self._units = {} if units is None else {"units": units.indices}
+        return units
 
     def complete(self, trainer: Trainer, settings: Mapping[str, Any], progress: bool) -> None:
         """Take the steps that remain."""
         done, checkpoint = 0, self.checkpoint
         if checkpoint is not None:
-            checkpoint.require({**settings, "seed": self.seed})
+            checkpoint.require({**settings, **self._units, "seed": self.seed})
             if checkpoint.state is not None:
                 done = checkpoint.state["step"]
                 trainer.load_state_dict(checkpoint.state)

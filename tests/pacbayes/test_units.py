@@ -94,3 +94,26 @@ class Scaling(nn.Linear):
 def test_a_prior_that_is_no_chain_is_learnt_in_any_units(make, size):
     x, y = halfspace()
     assert held_out_bound(learn(make, (x * size, y), epochs=80), (x * size, y)) < 0.15
+
+
+def test_a_leading_batch_norm_learns_the_units_itself():
+    def make():
+        return nn.Sequential(nn.BatchNorm1d(5), nn.Linear(5, 2))
+
+    x, y = halfspace()
+    plain, shifted = (learn(make, (z, y), epochs=50) for z in (x, 300 * x + 500))
+    torch.testing.assert_close(shifted.mean, plain.mean, atol=1e-3, rtol=0)
+    assert held_out_bound(shifted, (300 * x + 500, y)) < 0.15
+
+
+def test_a_prior_resumes_in_its_units_and_another_model_is_refused(tmp_path):
+    (x, y), path = halfspace(), tmp_path / "run"
+    data = x * torch.tensor([1, 1, 1, 1, 1e-4]), y
+
+    def make(inputs=5):
+        return nn.Sequential(nn.Linear(inputs, 4), nn.LayerNorm(4), nn.Linear(4, 2))
+
+    first, second = (learn(make, data, checkpoint=path) for _ in "ab")
+    assert torch.equal(first.mean, second.mean)
+    with pytest.raises(ValueError, match=r"belongs to another run.*units was"):
+        learn(lambda: make(3), (x[:, :3], y), checkpoint=path)
