@@ -22,7 +22,7 @@ from fastbdl.models.attributes import (
 from fastbdl.models.copying import copy_module
 from fastbdl.models.data import move
 from fastbdl.models.integers import as_floats, find_features, whole_numbers
-from fastbdl.models.layout import Inputs, Layout, bind, flatten, named_tensors
+from fastbdl.models.layout import Inputs, Layout, bind, flatten, size_lazy_layers
 from fastbdl.models.outside import SCALARS
 from fastbdl.models.probes import fit_for_vmap
 from fastbdl.models.routes import Plan, Planner, Route, global_hooks
@@ -358,11 +358,7 @@ class FlatModel(nn.Module):
 
 def _restore_layout(model: nn.Module, record: Mapping[str, Any], classes: list[str]) -> Layout:
     model = copy_module(model).cpu()
-    shapes = record["shapes"]["weights"] | record["shapes"]["state"]
-    for tensors in named_tensors(model):
-        for name, tensor in tensors.items():
-            if nn.parameter.is_lazy(tensor) and name in shapes:
-                tensor.materialize(shapes[name])
+    size_lazy_layers(model, record["shapes"]["weights"] | record["shapes"]["state"])
     layout = Layout(model)
     for what, saved, built in (
         ("tensors", record["shapes"], layout.shapes()),

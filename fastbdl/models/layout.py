@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
 from torch.utils._pytree import tree_map_only
 
 from fastbdl.models.copying import copy_module
@@ -71,6 +72,20 @@ def materialize(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any])
     for part, mode in modes.items():
         part.training = mode
     return model
+
+
+def size_lazy_layers(model: nn.Module, shapes: Mapping[str, tuple[int, ...]]) -> None:
+    """Leave lazy layers as their first call would, but with empty tensors of these shapes."""
+    parts = (part for part in model.modules() if isinstance(part, LazyModuleMixin))
+    waiting: list[Any] = list(filter(has_lazy_tensors, parts))
+    for tensors in named_tensors(model):
+        for name, tensor in tensors.items():
+            if nn.parameter.is_lazy(tensor) and name in shapes:
+                tensor.materialize(shapes[name])
+    for part in waiting:
+        for hook in ("_initialize_hook", "_load_hook"):
+            vars(part).pop(hook).remove()
+        part.__class__ = part.cls_to_become or type(part)
 
 
 def named_tensors(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, Tensor]]:

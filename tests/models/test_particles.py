@@ -130,7 +130,9 @@ def test_lazy_layers_get_their_weights_in_the_first_call():
     close(outputs, Particles(make, 4, seed=0)(x))
     assert optimizer.param_groups[0]["params"][0].shape == (4, 81)
     assert particles.module(0)[1].num_batches_tracked == 1
-    close(Particles.restore(make, particles.record())(x), outputs)
+    restored = Particles.restore(make, particles.record())
+    close(restored(x), outputs)
+    assert restored.route == particles.route
 
 
 @pytest.mark.parametrize("make", [partial(mlp, nn.Tanh()), normed], ids=["fused", "vmap"])

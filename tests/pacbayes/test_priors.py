@@ -197,3 +197,15 @@ def test_the_default_does_not_memorise_noisy_labels(tmp_path):
     assert torch.equal(prior.mean, again.mean)
     # A thousand steps with little decay get about 0.17 of these wrong.
     assert (prior.module()(x[2000:]).argmax(1) != clean[2000:]).float().mean() < 0.1
+
+
+def test_a_loaded_prior_of_lazy_layers_is_the_same_prior(tmp_path):
+    def make():
+        return nn.Sequential(nn.LazyLinear(4), nn.ReLU(), nn.LazyLinear(2))
+
+    data = halfspace()
+    prior = learn(make, data)
+    prior.save(tmp_path / "prior.pt")
+    loaded, posterior = Prior.load(tmp_path / "prior.pt", make), prior.as_posterior()
+    assert loaded.digest() == prior.digest()
+    assert certify(posterior, loaded, data) == certify(posterior, prior, data)
