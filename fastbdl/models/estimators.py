@@ -70,13 +70,13 @@ class Estimators:
                 counts[k : k + step] += errors.mistakes(logits, labels[part]).sum(1)
         return counts
 
-    def _tiles(self, rows: Rows, repeats: int, least_rows: int) -> tuple[list[range], list[range]]:
+    def _tiles(self, rows: int, repeats: int, least_rows: int) -> tuple[list[range], list[range]]:
         """Even runs of the rows and of the draws or passes. Each pair of them is one piece."""
         classifier = self._classifier
         budget = _PIECE_WORK.get(classifier.like.device.type, _ACCELERATOR_PIECE_WORK)
         samples = max(1, budget // classifier.row_work)
         height = min(max(least_rows, samples // max(repeats, 1)), classifier.piece_rows)
-        heights = shares(len(rows), -(-len(rows) // height))
+        heights = shares(rows, -(-rows // height))
         step = max(1, samples // len(heights[0]))
         return heights, shares(repeats, -(-repeats // step)) if repeats else []
 
@@ -111,7 +111,7 @@ class Estimators:
             score(x, labels, height.start, steps[piece % len(steps)], counts)
 
         zeros = torch.zeros(size, dtype=torch.int64, device=classifier.like.device)
-        return tally(len(heights) * len(steps), add, zeros)
+        return tally((len(heights), len(steps)), add, zeros)
 
     @torch.no_grad()
     def count(self, rows: Rows, draws: int, noise: Noise, tally: Tally = _ALONE) -> Tensor:
@@ -122,7 +122,8 @@ class Estimators:
             wrong = self._count_batch(x, labels, len(some), noise.shift(some.start))
             counts[some.start : some.stop] += wrong
 
-        return self._sum(rows, self._tiles(rows, draws, _LEAST_ROWS), noise, score, draws, tally)
+        tiles = self._tiles(len(rows), draws, _LEAST_ROWS)
+        return self._sum(rows, tiles, noise, score, draws, tally)
 
     @torch.no_grad()
     def estimate(
@@ -151,12 +152,16 @@ class Estimators:
     def _by_blocks(
         self, rows: Rows, passes: int, noise: Noise, block_rows: int, tally: Tally
     ) -> Tensor:
-        blocks = torch.arange(len(rows), device="cpu").split(block_rows)
+        """Draw number block * passes + pass scores that block. No run of rows spans two."""
+        n, (within, steps) = len(rows), self._tiles(block_rows, passes, _LEAST_ROWS)
+        blocks = (range(n)[start : start + block_rows] for start in range(0, n, block_rows))
+        runs = (block[run.start : run.stop] for block in blocks for run in within)
 
-        def add(i: int, total: Tensor) -> None:
-            total += self.count(rows.subset(blocks[i]), passes, noise.shift(i * passes)).sum()
+        def score(x: Any, labels: Tensor, row: int, some: range, total: Tensor) -> None:
+            part = noise.shift(row // block_rows * passes + some.start)
+            total += self._count_batch(x, labels, len(some), part).sum()
 
-        return tally(len(blocks), add, self._classifier.like.new_zeros(1, dtype=torch.int64))
+        return self._sum(rows, (list(filter(None, runs)), steps), noise, score, 1, tally)
 
     def _by_outputs(self, rows: Rows, passes: int, noise: Noise, tally: Tally) -> Tensor:
         chain = self._classifier.chain
@@ -167,7 +172,8 @@ class Estimators:
             part = noise.shift(some.start * units, row)
             total += errors.count_row_errors(*self._gaussian, x, labels, chain, len(some), part)
 
-        return self._sum(rows, self._tiles(rows, passes, _LEAST_ROWS), noise, score, 1, tally)
+        tiles = self._tiles(len(rows), passes, _LEAST_ROWS)
+        return self._sum(rows, tiles, noise, score, 1, tally)
 
     def _by_weights(
         self, pairs: Pairs, rows: Rows, passes: int, noise: Noise, tally: Tally
@@ -186,5 +192,5 @@ class Estimators:
                 logits = pairs.run(flat, select_rows(x, index[:, None]))
                 total += errors.mistakes(logits, labels[index]).sum()
 
-        tiles = self._tiles(rows, passes, 1)[0], [range(passes)]
+        tiles = self._tiles(len(rows), passes, 1)[0], [range(passes)]
         return self._sum(rows, tiles, noise, score, 1, tally)

@@ -1,5 +1,6 @@
 """Adds up counts over numbered pieces of work, which ranks share and a checkpoint remembers."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -23,11 +24,11 @@ class Tally:
     settings: Mapping[str, Any] = field(default_factory=dict)
     label: str | None = None
 
-    def _resume(self, pieces: int, counts: Tensor) -> int | None:
+    def _resume(self, grid: tuple[int, ...], counts: Tensor) -> int | None:
         """The pieces that are done, whose counts it fills in. None without a checkpoint."""
         checkpoint, state = self.checkpoint, None
         if checkpoint is not None:
-            checkpoint.require({**self.settings, "pieces": pieces})
+            checkpoint.require({**self.settings, "pieces": grid})
             state = checkpoint.state or {"done": 0, "counts": 0}
         state = self.ranks.gather_objects(state)[0]
         if state is None:
@@ -35,10 +36,14 @@ class Tally:
         counts += counts.new_tensor(state["counts"])
         return state["done"]
 
-    def __call__(self, pieces: int, add: Callable[[int, Tensor], None], counts: Tensor) -> Tensor:
-        """The int64 zeros `counts`, after add(i, counts) for each i < pieces on some rank."""
-        ranks, checkpoint = self.ranks, self.checkpoint
-        done = self._resume(pieces, counts)
+    def __call__(
+        self, grid: tuple[int, ...], add: Callable[[int, Tensor], None], counts: Tensor
+    ) -> Tensor:
+        """The int64 zeros `counts`, after add(i, counts) for each piece of a grid on some rank."""
+        ranks, checkpoint, pieces = self.ranks, self.checkpoint, math.prod(grid)
+        # A CPU and a GPU cut the work differently, and their pieces would overlap.
+        ranks.agree(**{"the division of the work, which follows the kind of device,": grid})
+        done = self._resume(grid, counts)
         # Ranks meet only at the end, unless a checkpoint needs their counts on the way.
         length = max(pieces, 1) if done is None else ranks.size
         is_shown = self.label is not None and ranks.rank == 0

@@ -1,5 +1,7 @@
 """Error counts and certificates on several ranks equal one process's exactly."""
 
+from contextlib import nullcontext
+from functools import partial
 from unittest.mock import patch
 
 import pytest
@@ -55,19 +57,33 @@ def test_every_rank_gets_the_result_of_one_process(largest, name):
         assert together == alone
 
 
-def _scored(group, device):
+def _scored(group, device, kernel, block_rows):
     q, _, data = _problem(device)
-    count = estimators.errors.count_row_errors
-    whole = q.estimate_error(data, 40, seed=1), q.estimate_error(data, 40, seed=1, group=group)
-    with _small_pieces(), patch.object(estimators.errors, "count_row_errors", wraps=count) as spy:
-        assert q.estimate_error(data, 40, seed=1, group=group) == whole[0] == whole[1]
+    estimate = partial(q.estimate_error, data, 40, seed=1, block_rows=block_rows)
+    whole = estimate(), estimate(group=group)
+    count = getattr(estimators.errors, kernel)
+    with _small_pieces(), patch.object(estimators.errors, kernel, wraps=count) as spy:
+        assert estimate(group=group) == whole[0] == whole[1]
     return sum(len(call.args[2]) * call.args[5] for call in spy.call_args_list)
 
 
-def test_each_sample_is_scored_on_one_rank(pool):
-    samples = pool.run(_scored)
+@pytest.mark.parametrize(("kernel", "block_rows"), [("count_row_errors", 1), ("count_errors", 50)])
+def test_each_sample_is_scored_on_one_rank(pool, kernel, block_rows):
+    samples = pool.run(_scored, kernel, block_rows)
     assert sum(samples) == 50 * 40
     assert min(samples) > 0.7 * max(samples)
+
+
+def _cut_differently(group, device):
+    q, _, data = _problem(device)
+    with _small_pieces() if group.rank() else nullcontext():
+        q.estimate_error(data, 40, seed=1, group=group)
+
+
+def test_ranks_that_divide_the_work_differently_are_refused(largest):
+    if largest.size == 1:
+        pytest.skip("one rank agrees with itself")
+    assert all("kind of device" in error.message for error in largest.errors(_cut_differently))
 
 
 def _unseeded(group, device):
