@@ -1,6 +1,7 @@
 """Reads a pair of tensors or arrays, a Dataset or a DataLoader as rows that have indices."""
 
 import math
+import reprlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -166,13 +167,19 @@ def _in_memory(columns: Sequence[Any]) -> Rows:
     tensors = tree_map(as_tensor, list(map(as_column, columns)))
     leaves = tree_leaves(tensors)
     if not leaves or not all(isinstance(leaf, Tensor) and leaf.ndim for leaf in leaves):
+        hint = ". A list must hold plain numbers, or equally long lists of them"
         kinds = ", ".join(type(column).__name__ for column in columns[:4])
         raise TypeError(
             f"data must be a pair of tensors or arrays, a Dataset or a DataLoader, got ({kinds})"
+            + hint * any(isinstance(column, list) for column in columns)
         )
     counts = [len(leaf) for leaf in leaves]
     if len(set(counts)) > 1:
-        raise ValueError(f"data's tensors must have the same number of rows, got {counts}")
+        hint = ". A list of tensors is read as several inputs: stack one that holds rows"
+        raise ValueError(
+            f"data's tensors must have the same number of rows, got {reprlib.repr(counts)}"
+            + hint * (len(leaves) > len(columns))
+        )
     dense = tree_map(lambda t: t if t.layout == torch.strided else _dense(t), tensors)
     return Rows(counts[0], tensors=tree_map(Tensor.detach, dense))
 

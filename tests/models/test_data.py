@@ -80,3 +80,19 @@ def test_one_output_takes_either_coding_of_its_labels():
         assert class_labels(torch.tensor(labels).float()[:, None], 1).tolist() == [0, 1, 1]
     with pytest.raises(ValueError, match="0/1 or -1/"):
         class_labels(torch.tensor([-1, 0, 1]), 1)
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (
+            (list(torch.ones(500, 3)), torch.ones(500)),
+            r"3, \.\.\.\]\. A list of tensors is read as",
+        ),
+        (([[1, 2], [3]], [0, 1]), "equally long lists"),
+        ((torch.ones(2, 3), ["cat", "dog"]), "must hold plain numbers"),
+    ],
+)
+def test_a_list_that_is_no_column_is_refused_with_the_cause(data, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        as_rows(data)
