@@ -27,7 +27,8 @@ def phases(session):
     labels = torch.randint(10, (args.batch,), generator=generator)
     images, labels = images.to(session.device), labels.to(session.device)
     shards = Shards.even(session.ranks, args.particles)
-    particles = own_particles(partial(resnet18, num_classes=10), shards, 0, session.device, images)
+    make_model = partial(resnet18, num_classes=10)
+    particles = own_particles(make_model, shards, 0, session.device, images)[0]
     x = particles.flat.detach()
     optimizer = torch.optim.Adam([x], lr=1e-3, maximize=True, fused=True)
     while True:

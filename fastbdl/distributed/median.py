@@ -190,6 +190,9 @@ def lengthscale_of(median: float, shards: Shards, x: Tensor) -> Tensor:
     is_one_point = median == 0 and shards.are_equal(x)
     value = 1.0 if is_one_point else median / math.sqrt(2 * math.log(shards.total))
     # A median that has underflowed is refused as any that is too small.
-    lengthscale = as_lengthscale(max(value, math.ulp(0.0)), x)
+    try:
+        lengthscale = as_lengthscale(max(value, math.ulp(0.0)), x)
+    except ValueError as error:
+        raise ValueError(f"the median rule's {error}") from None
     assert lengthscale is not None
     return lengthscale

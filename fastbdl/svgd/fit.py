@@ -60,6 +60,8 @@ class Fit:
     noise_std: Tensor | None = field(default=None, repr=False)
     weight_precision: Tensor | None = field(default=None, repr=False)
     shards: Shards | None = field(default=None, repr=False)
+    # What a rank without particles runs to learn the outputs' shapes: a model may refuse NaN.
+    _stand_in: Tensor | None = field(default=None, repr=False, init=False)
 
     def _count(self) -> int:
         return len(self.particles) if self.shards is None else self.shards.total
@@ -70,7 +72,7 @@ class Fit:
     def _outputs(self, data: Any) -> Iterator[tuple[Any, Any, Any]]:
         if self.shards is None:
             return predict(self.particles, read(data))
-        return predict_all(self.particles, read(data), self.shards)
+        return predict_all(self.particles, read(data), self.shards, self._stand_in)
 
     @property
     def route(self) -> Route:

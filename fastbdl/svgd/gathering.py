@@ -21,11 +21,13 @@ Block = tuple[Any, Any, Any]  # inputs, outputs and targets
 _GATHERED_VALUES = 2**22  # of the outputs of all the particles on a block of rows
 
 
-def predict_all(particles: Particles, rows: Rows, shards: Shards) -> Iterator[Block]:
+def predict_all(
+    particles: Particles, rows: Rows, shards: Shards, flat: Tensor | None
+) -> Iterator[Block]:
     """As `predict`, with the outputs of every rank's particles. All must give the same rows."""
     ranks = shards.ranks
     ranks.agree(**{"the number of rows": len(rows), "the batch size": rows.block})
-    for block in predict(particles, rows):
+    for block in predict(particles, rows, flat):
         # A rank sizes its blocks by its own particles, so each gathers what all have ready.
         count = most = 1
         if rows.block is None:

@@ -13,7 +13,7 @@ from fastbdl.distributed.shards import Shards
 from fastbdl.ops.checks import working
 from fastbdl.ops.particles import Lengthscale
 from fastbdl.svgd.faults import check_finite, check_spread
-from fastbdl.svgd.sharding import ShardedKernel, check_divisible, kernel_for
+from fastbdl.svgd.sharding import ShardedKernel, check_apart, check_divisible, kernel_for
 
 
 def check_optimizer(optimizer: Any) -> None:
@@ -177,6 +177,7 @@ class SVGD(Optimizer):
         check_finite(self.steps, shards, position=x, gradient=score)
         if self.steps == 0 and self.kernel.name is not None:
             check_spread("optimizer's tensors", x, shards)
+            check_apart("optimizer's tensors", x, shards)
         direction = self.kernel.direction(x, score)
         if self.steps == 0:
             self.kernel.summary(x)

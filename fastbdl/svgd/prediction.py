@@ -24,9 +24,14 @@ def read(data: Any) -> Rows:
     return as_rows(data, distinct=False)
 
 
-def predict(particles: Particles, rows: Rows) -> Iterator[tuple[Any, Any, Any]]:
-    """For each block of rows: the inputs, the outputs (n, rows, ...) in eval mode, the targets."""
-    model, flat = particles.model, particles.flat.detach()
+def predict(
+    particles: Particles, rows: Rows, flat: Tensor | None = None
+) -> Iterator[tuple[Any, Any, Any]]:
+    """For each block of rows: the inputs, the outputs (n, rows, ...) in eval mode, the targets.
+
+    `flat` takes the place of the particles' weights.
+    """
+    model, flat = particles.model, particles.flat.detach() if flat is None else flat
 
     def take(index: Tensor | slice) -> tuple[Any, Any]:
         columns = rows.columns(index)

@@ -43,9 +43,9 @@ def sketch(values: Tensor, shards: Shards | None = None) -> list[float]:
     return [math.sqrt(square), *parts]
 
 
-def is_close(old: Any, new: list[float]) -> bool:
+def is_close(old: Any, new: list[float], tolerance: float = 1e-3) -> bool:
     """Whether two sketches differ by no more than rounding could explain."""
-    return isinstance(old, list) and math.dist(old, new) <= 1e-3 * new[0]
+    return isinstance(old, list) and math.dist(old, new) <= tolerance * new[0]
 
 
 class Resumer:
@@ -95,8 +95,8 @@ class Resumer:
         if file is None:
             return None
         self._require(file, {"seed": self.seed, **stepper.settings, **describe()}, shards)
-        self._shard_files = ShardFiles(file.path, shards)
         saved, file.state = file.state, None
+        self._shard_files = ShardFiles(file.path, shards, saved["latest"] if saved else None)
         if saved is None:
             return None
         if saved["steps"] == stepper.steps:

@@ -15,10 +15,11 @@ from fastbdl.models.seeds import seeded
 from fastbdl.models.storage import PathLike, digest
 from fastbdl.ops.checks import check_count, check_floats, working
 from fastbdl.ops.particles import Lengthscale
+from fastbdl.svgd.agreement import check_row_by_row
 from fastbdl.svgd.faults import NonFiniteError, check_finite, check_spread
 from fastbdl.svgd.priors import value_and_score
 from fastbdl.svgd.resuming import OwnRows, Resumer, is_close, sketch
-from fastbdl.svgd.sharding import kernel_for
+from fastbdl.svgd.sharding import check_apart, kernel_for
 from fastbdl.svgd.stepper import MakeOptimizer, Schedule, Stepper
 
 
@@ -72,11 +73,13 @@ def sample_svgd(
         ):
             x = working(x0.detach()).clone(memory_format=torch.contiguous_format)
             rule = kernel_for(kernel, lengthscale, shards)
+            check_row_by_row(optimizer, lr, x, ranks)
             stepper = Stepper(x, rule, steps, lr, optimizer, schedule)
             stepper.check_alike(shards)
             check_finite(0, shards, position=x)
             if kernel is not None:
                 check_spread("x0", x, shards)
+                check_apart("x0", x, shards)
             _move(log_prob, x0, stepper, shards, resumer, reseed, progress and ranks.rank == 0)
             return stepper.x.detach().to(x0.dtype)
 

@@ -1,6 +1,6 @@
 """How a run's particles are divided among the ranks of a group, and their kernel."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
 
@@ -11,7 +11,9 @@ from torch.optim import Optimizer
 
 from fastbdl.distributed.shards import Shards
 from fastbdl.distributed.stein import method_for
+from fastbdl.models.copying import copy_module
 from fastbdl.models.particles import Particles, build_models
+from fastbdl.models.storage import digest
 from fastbdl.ops.particles import Lengthscale, as_lengthscale
 from fastbdl.svgd.kernels import Kernel
 
@@ -59,21 +61,44 @@ def check_divisible(optimizer: Optimizer | None, shards: Shards) -> None:
         )
 
 
+def check_apart(name: str, x: Tensor, shards: Shards) -> None:
+    """Refuse ranks that drew their rows from one seed, which gives uneven shards equal starts."""
+    if shards.ranks.size == 1:
+        return
+    rows = (min(filter(None, shards.counts)) + 1) // 2  # The end of a draw depends on its length.
+    hashes = shards.ranks.gather_objects(digest(x[:rows]))
+    for rank, hashed in enumerate(hashes):
+        if shards.counts[rank] and (first := hashes.index(hashed)) < rank:
+            raise ValueError(
+                f"{name} must hold each rank's own particles, got the same ones on ranks {first} "
+                f"and {rank}, which would never separate: split the rows, or draw them with "
+                "different seeds"
+            )
+
+
 def own_particles(
     make_model: Callable[[], Module], shards: Shards, seed: int, device: Any, inputs: Any
-) -> Particles:
+) -> tuple[Particles, Module | None]:
     """This rank's particles, of those that one process would make. `inputs` size lazy layers.
 
     One process draws them in turn from one stream, so a rank makes and drops those before its own.
-    A rank that has none gets the first as a stand-in, which shows it the model.
+    It also returns the very first model, unless that is its own first particle. A rank that has
+    none gets that one as a stand-in, which shows it the model.
     """
-    own = shards.own or range(1)
-    models = islice(build_models(make_model), own.start, None)
-    particles = Particles(models.__next__ if own.start else make_model, len(own), seed, device)
+    own, first = shards.own or range(1), None
+
+    def later_models() -> Iterator[Module]:
+        nonlocal first
+        models = build_models(make_model)
+        first = copy_module(next(models))
+        yield from islice(models, own.start - 1, None)
+
+    make = later_models().__next__ if own.start else make_model
+    particles = Particles(make, len(own), seed, device)
     if own.start and torch.nn.parameter.is_lazy(particles.flat):
         # Lazy layers draw from a second stream, and only those that are held can take a turn.
         particles = Particles(make_model, own.stop, seed, device)
         particles.materialize(inputs)
-        particles = Particles.from_modules(map(particles.module, own))
+        first, particles = particles.module(0), Particles.from_modules(map(particles.module, own))
     particles.materialize(inputs)
-    return particles
+    return particles, first

@@ -93,14 +93,19 @@ class Target:
         plain = {k: v for k, v in model["attributes"][0].items() if isinstance(v, SCALARS)}
         weights = torch.arange(self.size, device=flat.device).remainder(97).sin().mul(0.05)[None]
         one = Particles.from_flat(self._particles.module(0), weights.to(flat))
-        with seeded(0, flat.device), _without_cudnn():
+        return {
+            **self.plain_settings(),
+            "the model": (model["classes"][0], model["shapes"]["weights"], str(flat.dtype)),
+            "the hash of the model's attributes": digest(plain),
+            "the initial weights": OwnRows(flat[: len(self._own)]),
+            **self.code_settings(one, inputs, y),
+        }
+
+    def code_settings(self, one: Particles, inputs: Any, y: Any) -> dict[str, Tensor]:
+        """The gradients that the user's functions give at one particle."""
+        with seeded(0, one.flat.device), _without_cudnn():
             gradient = one.loss_and_grad(self._loss_fn, inputs, y)[1]
-            settings = self.plain_settings() | {
-                "the model": (model["classes"][0], model["shapes"]["weights"], str(flat.dtype)),
-                "the hash of the model's attributes": digest(plain),
-                "the gradient of the model and loss_fn": gradient,
-                "the initial weights": OwnRows(flat[: len(self._own)]),
-            }
+            settings = {"the gradient of the model and loss_fn": gradient}
             if self._has_custom_prior:
                 settings["prior"] = custom_score(self._prior, one.flat)
             return settings

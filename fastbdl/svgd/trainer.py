@@ -15,12 +15,13 @@ from fastbdl.distributed.shards import Shards
 from fastbdl.models.data import Rows
 from fastbdl.models.losses import LossFn, check_loss
 from fastbdl.models.seeds import seeded
-from fastbdl.models.storage import PathLike, digest
+from fastbdl.models.storage import PathLike
 from fastbdl.models.tracing import tensors_in
-from fastbdl.ops.checks import check_count, check_positive
+from fastbdl.ops.checks import check_count, check_positive, working
 from fastbdl.ops.particles import Lengthscale
+from fastbdl.svgd.agreement import check_alike, check_row_by_row
 from fastbdl.svgd.batches import Batches, keeping_generators
-from fastbdl.svgd.faults import NonFiniteError, check_spread
+from fastbdl.svgd.faults import NonFiniteError
 from fastbdl.svgd.fit import Fit, factory, residual_std
 from fastbdl.svgd.likelihoods import REGRESSION, link_of
 from fastbdl.svgd.priors import (
@@ -117,13 +118,15 @@ def train_svgd(
             batches = Batches(dataloader, batch_size)
             sample = batches.sample()
             device = device or next((t.device for t in tensors_in(sample) if not t.is_cpu), None)
-            particles = own_particles(factory(nn, args), shards, seed, device, sample[0])
+            particles, first = own_particles(factory(nn, args), shards, seed, device, sample[0])
             target = Target(particles, loss_fn, prior, len(batches.rows), temperature, shards.own)
+            check_row_by_row(optimizer, lr, working(particles.flat[:0]), ranks)
             stepper = Stepper(target.start(), rule, epochs * len(batches), lr, optimizer, schedule)
             with seeded(seed, stepper.x.device) as reseed, torch.no_grad(), replaying():
                 run = Run(particles, batches, target, stepper, reseed, resumer, shards)
                 if group is not None:
-                    _check_alike(run)
+                    check_alike(run, first, sample)
+                del first
                 count = {"num_particles": shards.total}
                 if state := resumer.start(
                     stepper, shards, lambda: batches.settings | target.settings(*sample) | count
@@ -145,16 +148,6 @@ def _check_loss(loss_fn: LossFn) -> None:
             "loss_fn must have no trainable parameters, which would never move: freeze them, put "
             "them in the model, or use GaussianLikelihood() to learn the noise"
         )
-
-
-def _check_alike(run: Run) -> None:
-    """Require that the ranks train different particles towards one posterior."""
-    generators = digest([generator.get_state() for generator in run.batches.generators])
-    settings = {"the state of the loader's generator": generators}
-    settings |= run.batches.settings | run.target.plain_settings()
-    run.shards.ranks.agree(**settings, nn=run.particles.model.layout.shapes())
-    run.stepper.check_alike(run.shards)
-    check_spread("the models of nn", run.stepper.x, run.shards)
 
 
 def _train(run: Run, epochs: int, progress: bool, loss_fn: LossFn) -> None:
@@ -183,8 +176,6 @@ def _fit(run: Run, x: Tensor, loss_fn: LossFn, rows: Rows | None) -> Fit:
     particles, link, shards = run.particles.eval(), link_of(loss_fn), run.shards
     if shards.own:
         particles.flat.copy_(x[:, : run.target.size])
-    else:
-        particles.flat.fill_(math.nan)  # so that nobody takes the stand-in for a result
     noise_precision, weight_precision = run.target.precisions(x)
     noise_std = None if noise_precision is None else noise_precision.rsqrt()
     if noise_std is None and link == REGRESSION and rows is not None:
@@ -193,4 +184,8 @@ def _fit(run: Run, x: Tensor, loss_fn: LossFn, rows: Rows | None) -> Fit:
         None if own is None else shards.gather(own) for own in (noise_std, weight_precision)
     )
     spread = None if shards.ranks.group is None else shards
-    return Fit(particles, run.history, link, noise_std, weight_precision, spread)
+    fit = Fit(particles, run.history, link, noise_std, weight_precision, spread)
+    if not shards.own:
+        fit._stand_in = particles.flat.clone()
+        particles.flat.fill_(math.nan)  # so that nobody takes it for a result
+    return fit

@@ -34,6 +34,14 @@ def counting_net():
     return Net(counts_calls, a=nn.Linear(2, 1), calls=int(torch.randint(5, ())))
 
 
+class RefusesNaN(nn.Linear):
+    def __init__(self):
+        super().__init__(2, 1)
+
+    def forward(self, x):
+        return torch.distributions.Normal(super().forward(x), 1.0).mean
+
+
 def plateau(optimizer):
     return torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, threshold=0.3)
 
@@ -43,6 +51,7 @@ RUNS = {
     "wide": lambda: {"nn": wide_net, "kernel": "imq", "num_particles": 7},
     "learnt precisions": lambda: {"loss_fn": GaussianLikelihood(), "prior": HierarchicalPrior()},
     "fewer particles than ranks": lambda: {"nn": stateful_net, "num_particles": 2},
+    "an idle rank": lambda: {"nn": RefusesNaN, "num_particles": 2, "temperature": 3.0},
     "one each": lambda: {"nn": counting_net, "num_particles": 3},
     "state": lambda: {"nn": stateful_net, "lengthscale": 3.0},
     "lazy": lambda: {"nn": lazy_net, "kernel": None},

@@ -2,7 +2,7 @@
 
 import os
 import signal
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from itertools import count
 from unittest.mock import patch
 
@@ -29,6 +29,8 @@ def saving_always(steps_allowed=99):
     advance, taken = Stepper.advance, []
 
     def limited(self, score):
+        if self.kernel.name is None:  # the trial of the optimizer, which is no step of the run
+            return advance(self, score)
         if len(taken) == steps_allowed:
             raise Stop
         taken.append(self.step)
@@ -175,3 +177,26 @@ def _apart(group, device, folder):
 def test_ranks_must_share_the_path(pools, tmp_path):
     for error in pools(2).errors(_apart, tmp_path):
         assert "a file system that all ranks share" in error.message
+
+
+def _start_beside_old_shards(group, device, path):
+    with pytest.warns(match="leaves alone") if Ranks(group).rank == 0 else nullcontext():
+        _finish(group, device, "fused", path, lr=0.1)
+
+
+def test_a_run_removes_no_files_but_its_own(pools, tmp_path):
+    pool, path, kept = pools(SIZES[0]), tmp_path / "run.pt", tmp_path / "kept.pt"
+    folder = tmp_path / "run.pt.fastbdl-shards"
+    result = pool.run(_finish, "fused", path)[0][1]
+    (folder / "notes.txt").write_text("lr 0.01")
+    path.rename(kept)
+    before = _files(folder)
+    for error in pool.errors(_finish, "fused", kept):
+        assert "copy that folder with the file" in error.message
+    pool.run(_start_beside_old_shards, path)
+    _finish(None, DEVICE, "fused", path, lr=0.1)
+    assert _files(folder) == before
+    folder.rename(tmp_path / "kept.pt.fastbdl-shards")
+    taken, resumed = pool.run(_finish, "fused", kept)[0]
+    assert taken == []
+    assert_alike(resumed, result)

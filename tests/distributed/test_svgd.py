@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 from fastbdl import SVGD, Fit, NonFiniteError, sample_svgd
 from fastbdl.distributed import Ranks
 from fastbdl.svgd import IdentityKernelWarning, gathering, prediction
+from fastbdl.svgd.agreement import check_row_by_row
 from tests.distributed.runs import RUNS, assert_alike, log_prob, outcome, own, train
 from tests.distributed.test_direction import small_limits
 from tests.memory import peak_growth
@@ -142,10 +143,20 @@ def test_a_loss_that_is_not_finite_stops_all_ranks_and_names_the_particle(pool):
     pool.run(_matches_one_process, _not_finite)
 
 
+class Normalised(torch.optim.SGD):
+    def step(self):
+        (x,) = self.param_groups[0]["params"]
+        x.grad /= x.grad.norm()
+        super().step()
+
+
 def _bad_calls(group, device):
     rank = Ranks(group).rank
     x, y = linear_data()
     particles = torch.randn(4, 2, device=device)
+    torch.manual_seed(0)
+    one_seed = torch.randn([34, 0, 33][rank], 2, device=device)
+    activation = [nn.Tanh, nn.ReLU][rank % 2]
 
     losses = iter(range(999))
 
@@ -187,6 +198,19 @@ def _bad_calls(group, device):
         ),
         "tensors must hold each rank's own": lambda: optimize(particles),
         "optimizer must be the same": lambda: optimize(particles + rank, lr=1 + rank),
+        "x0 must .* ranks 0 and 2": lambda: sample_svgd(log_prob, one_seed, 1, group=group),
+        "tensors must .* ranks 0 and 2": lambda: optimize(one_seed),
+        "loss_fn must be the same.* rank 1": lambda: run(
+            nn=lambda: nn.Sequential(nn.Linear(2, 3), activation(), nn.Linear(3, 1))
+        ),
+        "loss_fn must be the same.* rank 2": lambda: run(
+            loss_fn=lambda output, target: (output - target - rank // 2).abs().mean()
+        ),
+        "prior must be the same": lambda: run(prior=torch.distributions.Normal(0.0, 1.0 + rank)),
+        "depends on the other particles": lambda: run(optimizer=Normalised),
+        "step depends on": lambda: sample_svgd(
+            log_prob, particles + rank, 1, optimizer=Normalised, group=group
+        ),
         "got Adafactor": lambda: optimize(particles + rank, kind=torch.optim.Adafactor),
     }
     for fault, call in calls.items():
@@ -212,3 +236,16 @@ def test_the_trainers_memory_falls_with_the_ranks(pools):
     for size in (2, 6):
         assert max(pools(size).run(_growth)) <= 9 / size + 0.5
         pools(size).close()
+
+
+def _try_optimizers(group, device):
+    x = torch.empty(0, device=device)
+    for name in ("Adadelta", "Adagrad", "Adam", "Adamax", "NAdam", "RAdam", "Rprop", "SGD"):
+        for lr in (1e-7, 1.0):
+            check_row_by_row(getattr(torch.optim, name), lr, x, Ranks(group))
+    with pytest.raises(ValueError, match="depends on the other particles"):
+        check_row_by_row(torch.optim.Adafactor, 0.01, x, Ranks(group))
+
+
+def test_the_trial_of_an_optimizer_passes_those_that_are_elementwise(pools):
+    pools(2).run(_try_optimizers)
