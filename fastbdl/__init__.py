@@ -1,5 +1,8 @@
 """Fast kernels for Stein variational gradient descent and PAC-Bayes certificates."""
 
+import importlib
+from types import ModuleType
+
 from fastbdl import distributed, ops, pacbayes
 from fastbdl.backends import use_backend
 from fastbdl.models.particles import Particles
@@ -33,3 +36,9 @@ __all__ = [
     "train_svgd",
     "use_backend",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name not in ("datasets", "plots"):  # These wait until asked for: matplotlib is slow to load.
+        raise AttributeError(f"module 'fastbdl' has no attribute {name!r}")
+    return importlib.import_module(f"fastbdl.{name}")

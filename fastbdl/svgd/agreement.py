@@ -13,7 +13,7 @@ from fastbdl.svgd.faults import check_spread
 from fastbdl.svgd.kernels import Kernel
 from fastbdl.svgd.resuming import is_close, sketch
 from fastbdl.svgd.run import Run
-from fastbdl.svgd.sharding import check_apart
+from fastbdl.svgd.sharding import check_own_rows
 from fastbdl.svgd.stepper import MakeOptimizer, Stepper
 
 # Ranks may have different devices, and a model may run in half precision.
@@ -29,7 +29,7 @@ def check_alike(run: Run, first: Module | None, sample: tuple[Any, Any]) -> None
     ranks.agree(**settings, nn=particles.model.layout.shapes())
     run.stepper.check_alike(run.shards)
     check_spread("the models of nn", run.stepper.x, run.shards)
-    check_apart("the models of nn", run.stepper.x, run.shards)
+    check_own_rows("the models of nn", run.stepper.x, run.shards)
     one = Particles.from_modules([particles.module(0) if first is None else first])
     gradients = run.target.code_settings(one.to(particles.flat.device), *sample)
     for name, gradient in gradients.items():

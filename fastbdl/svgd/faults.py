@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from fastbdl.distributed.shards import Shards
-from fastbdl.models.storage import digest
 
 
 class NonFiniteError(FloatingPointError, ValueError):
@@ -64,10 +63,3 @@ def check_spread(name: str, x: Tensor, shards: Shards) -> None:
             f"{name} must start at different points, got {shards.total} identical particles, "
             "which would never separate: add a little noise"
         )
-    if shards.ranks.size > 1 and len(set(shards.counts)) == 1:
-        hashes = shards.ranks.gather_objects(digest(x))
-        if len(set(hashes)) == 1:
-            raise ValueError(
-                f"{name} must hold each rank's own particles, got the same ones on every rank, "
-                "which would never separate: split the rows, or draw them with different seeds"
-            )

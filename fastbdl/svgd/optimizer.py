@@ -13,7 +13,7 @@ from fastbdl.distributed.shards import Shards
 from fastbdl.ops.checks import working
 from fastbdl.ops.particles import Lengthscale
 from fastbdl.svgd.faults import check_finite, check_spread
-from fastbdl.svgd.sharding import ShardedKernel, check_apart, check_divisible, kernel_for
+from fastbdl.svgd.sharding import ShardedKernel, check_divisible, check_own_rows, kernel_for
 
 
 def check_optimizer(optimizer: Any) -> None:
@@ -160,25 +160,26 @@ class SVGD(Optimizer):
         grads = [tensor.grad for tensor in tensors]
         try:
             with torch.no_grad():
-                parts = self._descent(tensors, shards).split(list(map(_width, tensors)), 1)
+                parts = self._direction(tensors, shards).split(list(map(_width, tensors)), 1)
                 for tensor, part in zip(tensors, parts, strict=True):
                     # Fused optimizers read a gradient in the memory order of its tensor.
-                    tensor.grad = torch.empty_like(tensor).copy_(part.view(tensor.shape))
+                    like = part.view(tensor.shape)
+                    tensor.grad = torch.neg(like.to(tensor.dtype), out=torch.empty_like(tensor))
             self.optimizer.step()
         finally:
             for tensor, grad in zip(tensors, grads, strict=True):
                 tensor.grad = grad
         self.steps += 1
 
-    def _descent(self, tensors: list[Tensor], shards: Shards) -> Tensor:
+    def _direction(self, tensors: list[Tensor], shards: Shards) -> Tensor:
         x = _join([tensor.detach() for tensor in tensors])
         grads = [torch.zeros_like(t) if t.grad is None else t.grad.to_dense() for t in tensors]
         score = -_join(grads)
         check_finite(self.steps, shards, position=x, gradient=score)
         if self.steps == 0 and self.kernel.name is not None:
             check_spread("optimizer's tensors", x, shards)
-            check_apart("optimizer's tensors", x, shards)
+            check_own_rows("optimizer's tensors", x, shards)
         direction = self.kernel.direction(x, score)
         if self.steps == 0:
             self.kernel.summary(x)
-        return direction.neg_()
+        return direction

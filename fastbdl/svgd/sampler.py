@@ -19,7 +19,7 @@ from fastbdl.svgd.agreement import check_row_by_row
 from fastbdl.svgd.faults import NonFiniteError, check_finite, check_spread
 from fastbdl.svgd.priors import value_and_score
 from fastbdl.svgd.resuming import OwnRows, Resumer, is_close, sketch
-from fastbdl.svgd.sharding import check_apart, kernel_for
+from fastbdl.svgd.sharding import check_own_rows, kernel_for
 from fastbdl.svgd.stepper import MakeOptimizer, Schedule, Stepper
 
 
@@ -79,7 +79,7 @@ def sample_svgd(
             check_finite(0, shards, position=x)
             if kernel is not None:
                 check_spread("x0", x, shards)
-                check_apart("x0", x, shards)
+                check_own_rows("x0", x, shards)
             _move(log_prob, x0, stepper, shards, resumer, reseed, progress and ranks.rank == 0)
             return stepper.x.detach().to(x0.dtype)
 

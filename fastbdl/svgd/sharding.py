@@ -61,7 +61,7 @@ def check_divisible(optimizer: Optimizer | None, shards: Shards) -> None:
         )
 
 
-def check_apart(name: str, x: Tensor, shards: Shards) -> None:
+def check_own_rows(name: str, x: Tensor, shards: Shards) -> None:
     """Refuse ranks that drew their rows from one seed, which gives uneven shards equal starts."""
     if shards.ranks.size == 1:
         return

@@ -289,7 +289,7 @@ def _median_of_few(distances: Tensor) -> float:
     held = distances.detach().cpu().numpy()[np.tri(len(distances), k=-1, dtype=bool)]
     if math.isnan(held.max()):
         return math.nan
-    lower, upper = _middle_ranks(np.count_nonzero(held == 0), len(held))
+    lower, upper = _middle_ranks(int(np.count_nonzero(held == 0)), len(held))
     held.partition(upper)
     return (math.sqrt(held[: lower + 1].max()) + math.sqrt(held[upper])) / 2
 

@@ -53,8 +53,8 @@ def _gram_distances(
     """out[s, i, j] = |x[i] - y[j]|^2 over the s-th `span` of columns."""
     if SYMMETRIC:  # Each argument that goes unread frees registers.
         y, n, first = x, m, 0
-    program, across = tl.program_id(0).to(tl.int64), tl.cdiv(m, TILE)
-    row, column = program // across * TILE, program % across * TILE
+    program, across = tl.program_id(0), tl.cdiv(m, TILE)
+    row, column = (program // across).to(tl.int64) * TILE, (program % across).to(tl.int64) * TILE
     if SYMMETRIC and row > column:
         return
     split = tl.program_id(1).to(tl.int64)
@@ -67,23 +67,23 @@ def _gram_distances(
     # Here x[i] may well be y[i], and each such pair would take a round of its own.
     diagonal = row + first == column
     wanted = inside & (~diagonal | (i < j if SYMMETRIC else i != j))
-    count = tl.where(diagonal, tl.minimum(rows, columns), 0)
+    if not SYMMETRIC:  # The diagonal's entries, in one register for the time of the products.
+        count = tl.where(diagonal, tl.minimum(rows, columns), 0)
     tile, finite = gram_tile(x, y, wanted, rows, columns, d, length, TILE, DEPTH, SAME)
 
-    mirror = out + (split * n + column) * m + row
-    out += (split * n + row) * m + column
+    out += split * n * m
     wanted = magnitude_bits(tile) != INFINITE_BITS  # as before, without holding registers meanwhile
     tile = _finish(tile, lengthscale)
-    tl.store(out + i.to(tl.int64) * m + j, tile, wanted)
+    tl.store(out + (row + i) * m + column + j, tile, wanted)
     if SYMMETRIC:
-        tl.store(mirror + j.to(tl.int64) * m + i, tile, wanted)
-    if count > 0:
-        r = tl.arange(0, TILE)
+        tl.store(out + (column + j) * m + row + i, tile, wanted)
+    if diagonal if SYMMETRIC else count > 0:
+        r, count = tl.arange(0, TILE), tl.minimum(rows, columns) if SYMMETRIC else count
         own = tl.full((TILE,), 0.0, tl.float32)
         if ~finite | (not SYMMETRIC):
             left, right = row_starts(x, count, d, TILE), row_starts(y, count, d, TILE)
             own = paired_distances(left, right, length, TILE, DEPTH)
-        tl.store(out + r.to(tl.int64) * m + r, _finish(own, lengthscale), r < count)
+        tl.store(out + (row + r) * m + column + r, _finish(own, lengthscale), r < count)
 
 
 @triton.jit(do_not_specialize=["splits", "size"])

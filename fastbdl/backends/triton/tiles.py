@@ -119,7 +119,7 @@ def gram_tile(
     left, right = row_starts(x, rows, d, TILE), row_starts(y, columns, d, TILE)
     # Registers are short, so the sign bit of an entry says that it still lacks this segment.
     bits = tl.where(wanted, 0, INFINITE_BITS)
-    alarm = tl.full((), 0.0, tl.float32)
+    finite = tl.full((), 1, tl.int1)
     for start in range(0, length, SEGMENT):
         bits = tl.where(bits < INFINITE_BITS, ~bits, bits)
         pair, from_x = tl.full((), 0, tl.int32), tl.full((), 0, tl.int1)
@@ -130,7 +130,7 @@ def gram_tile(
             products, x_norms, y_norms = _products_about(
                 centre, left, right, start, end, TILE, DEPTH, SAME
             )
-            alarm += tl.sum(x_norms * 0.0, 0)
+            finite &= tl.sum(x_norms * 0.0, 0) == 0
             norms = x_norms[:, None] + y_norms[None, :]
             part = norms - 2 * products
             # This is NaN, and so settles nothing, if a norm has overflowed.
@@ -139,4 +139,4 @@ def gram_tile(
             bits = tl.where((bits < 0) & settled, total, bits)
             first = tl.min(tl.where(bits < 0, j, TILE), 1)
             pair, from_x = tl.min(first * TILE + tl.arange(0, TILE), 0), ~from_x
-    return bits.to(tl.float32, bitcast=True), alarm == 0
+    return bits.to(tl.float32, bitcast=True), finite
