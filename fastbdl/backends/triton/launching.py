@@ -25,7 +25,7 @@ _DIRECT_COUNTS = {
 }
 _SMALL_GRAMS = {
     16: {"TILE": 16, "DEPTH": 32, "num_warps": 2, "num_stages": 3},
-    32: {"TILE": 32, "DEPTH": 32, "num_warps": 4, "num_stages": 3},
+    32: {"TILE": 32, "DEPTH": 32, "num_warps": 4, "num_stages": 2},
 }
 
 # For each job, the setting that serves sizes up to each key. The last also serves larger ones.
