@@ -92,9 +92,11 @@ struct Census {
     parallel_for(upper_tiles(blocks), threads, [&](Index index) {
       const auto [rows, columns] = upper_tile(blocks, index);
       if (direct) {
-        return with_constant<kDirectColumns>(x.columns, [&](auto d) {
-          add_direct<d>(x.rows_in(rows), x.rows_in(columns), rows == columns);
-        });
+        // Before version 16, Clang's lambdas cannot capture a structured binding.
+        const Input left = x.rows_in(rows), right = x.rows_in(columns);
+        const bool diagonal = rows == columns;
+        return with_constant<kDirectColumns>(x.columns,
+                                             [&](auto d) { add_direct<d>(left, right, diagonal); });
       }
       const Buffer spare(rows.size, columns.size);
       const Input tile = distances.tile(rows, columns, spare);
