@@ -9,7 +9,7 @@ bound with N samples, less the bound that the same empirical error would give if
 
 from dataclasses import replace
 
-from session import column, parser, started
+from launch import column, parser, started
 
 from fastbdl import datasets, pacbayes
 from fastbdl.demos.pacbayes import make_model
@@ -17,15 +17,15 @@ from fastbdl.demos.pacbayes import make_model
 BY_ROW, BY_PASS = "a network for each row", "each network on all rows"
 
 
-def measure(session, posterior, certificate, data, estimator, passes):
-    start = session.clock()
+def measure(launch, posterior, certificate, data, estimator, passes):
+    start = launch.clock()
     if estimator == BY_ROW:
-        estimate = posterior.estimate_error(data, passes, seed=0, group=session.group)
+        estimate = posterior.estimate_error(data, passes, seed=0, group=launch.group)
         error, samples = estimate.mean, estimate.samples
     else:
-        counts = posterior.count_errors(data, passes, seed=0, group=session.group)
+        counts = posterior.count_errors(data, passes, seed=0, group=launch.group)
         error, samples = counts.sum().item() / (passes * certificate.n), passes
-    seconds = session.clock() - start
+    seconds = launch.clock() - start
     bound, exact = (
         replace(certificate, empirical_error=error, mc_samples=count).recompute()
         for count in (samples, 10**30)
@@ -48,21 +48,21 @@ def main():
     options.add_argument("--passes", type=int, nargs="+", default=[10**k for k in range(5)])
     options.add_argument("--epochs", type=int, help="of the optimisation of the bound")
     args = options.parse_args()
-    with started("certificate", args) as session:
-        data = [tensor.to(session.device) for tensor in datasets.dress_vs_shirt()[0]]
-        prior = pacbayes.Prior.at_init(lambda: make_model().to(session.device), seed=0)
+    with started("certificate", args) as launch:
+        data = [tensor.to(launch.device) for tensor in datasets.dress_vs_shirt()[0]]
+        prior = pacbayes.Prior.at_init(lambda: make_model().to(launch.device), seed=0)
         posterior = pacbayes.optimize_bound(
-            prior, data, epochs=args.epochs, seed=0, progress=session.leads
+            prior, data, epochs=args.epochs, seed=0, progress=launch.leads
         )
         certificate = pacbayes.certify(
-            posterior, prior, data, passes=1, seed=0, group=session.group, progress=False
+            posterior, prior, data, passes=1, seed=0, group=launch.group, progress=False
         )
         rows = []
         cases = [(estimator, passes) for passes in args.passes for estimator in (BY_ROW, BY_PASS)]
-        for estimator, passes in session.progress(cases, unit="estimate"):
-            measure(session, posterior, certificate, data, estimator, min(passes, 100))  # warms up
-            rows.append(measure(session, posterior, certificate, data, estimator, passes))
-        session.finish(rows, plot, (1, 2))
+        for estimator, passes in launch.progress(cases, unit="estimate"):
+            measure(launch, posterior, certificate, data, estimator, min(passes, 100))  # warms up
+            rows.append(measure(launch, posterior, certificate, data, estimator, passes))
+        launch.finish(rows, plot, (1, 2))
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ The moment error is the root mean square error of the five moments of order one 
 import math
 
 import torch
-from session import column, parser, started
+from launch import column, parser, started
 
 import fastbdl
 
@@ -61,29 +61,29 @@ def errors(x):
     return {"moment error": moment_error(x), "Stein discrepancy": stein_discrepancy(x)}
 
 
-def run_svgd(session, n, bar):
-    args = session.args
-    x = session.own(2 * torch.randn(n, 2, generator=torch.Generator().manual_seed(args.seed)))
+def run_svgd(launch, n, bar):
+    args = launch.args
+    x = launch.own(2 * torch.randn(n, 2, generator=torch.Generator().manual_seed(args.seed)))
     inner = torch.optim.SGD([x], lr=args.lr, momentum=args.momentum)
-    optimizer = fastbdl.SVGD(inner, group=session.group)
+    optimizer = fastbdl.SVGD(inner, group=launch.group)
     reports = {math.ceil(args.steps ** (k / 8)) for k in range(8)} | {args.steps}
-    path, seconds, start = [], 0.0, session.clock()
+    path, seconds, start = [], 0.0, launch.clock()
     for step in range(1, args.steps + 1):
         x.grad = -score(x)
         optimizer.step()
         bar.update(n * n)
         if step in reports:
-            seconds += session.clock() - start
-            path.append({"seconds": seconds, **errors(session.ranks.gather(x))})
-            start = session.clock()
+            seconds += launch.clock() - start
+            path.append({"seconds": seconds, **errors(launch.ranks.gather(x))})
+            start = launch.clock()
     return {"method": "SVGD", "particles": n, **path[-1], "path": path}
 
 
-def run_independent(session, n):
-    generator, start = torch.Generator().manual_seed(session.args.seed), session.clock()
+def run_independent(launch, n):
+    generator, start = torch.Generator().manual_seed(launch.args.seed), launch.clock()
     samples = [independent(n, generator) for _ in range(REPEATS)]
-    row = {"method": "independent", "particles": n, "seconds": (session.clock() - start) / REPEATS}
-    results = [errors(x.to(session.device)) for x in samples]
+    row = {"method": "independent", "particles": n, "seconds": (launch.clock() - start) / REPEATS}
+    results = [errors(x.to(launch.device)) for x in samples]
     return row | {name: math.hypot(*column(results, name)) / REPEATS**0.5 for name in results[0]}
 
 
@@ -111,12 +111,12 @@ def main():
     options.add_argument("--momentum", type=float, default=0.85)
     options.add_argument("--seed", type=int, default=0)
     args = options.parse_args()
-    with started("mixture", args) as session:
+    with started("mixture", args) as launch:
         total = args.steps * sum(n * n for n in args.particles)
-        with session.progress(total=total, unit="pair", unit_scale=True) as bar:
-            rows = [run_svgd(session, n, bar) for n in args.particles]
-        rows += [run_independent(session, n) for n in args.particles]
-        session.finish(rows, plot, (2, 2))
+        with launch.progress(total=total, unit="pair", unit_scale=True) as bar:
+            rows = [run_svgd(launch, n, bar) for n in args.particles]
+        rows += [run_independent(launch, n) for n in args.particles]
+        launch.finish(rows, plot, (2, 2))
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ import math
 import statistics
 
 import torch
-from session import column, parser, started
+from launch import column, parser, started
 from torch import nn
 
 import fastbdl
@@ -33,10 +33,10 @@ def network():
     return nn.Sequential(nn.Linear(5, 32), nn.ReLU(), nn.Linear(32, 1))
 
 
-def train_and_test(session, method, n, seed):
-    args, generator = session.args, torch.Generator().manual_seed(0)
+def train_and_test(launch, method, n, seed):
+    args, generator = launch.args, torch.Generator().manual_seed(0)
     train, test = friedman(args.rows, generator), friedman(2000, generator)
-    start = session.clock()
+    start = launch.clock()
     fit = fastbdl.train_svgd(
         train,
         fastbdl.GaussianLikelihood(),
@@ -46,11 +46,11 @@ def train_and_test(session, method, n, seed):
         kernel=METHODS[method],
         lr=args.lr,
         seed=seed,
-        device=session.device,
-        group=session.group,
+        device=launch.device,
+        group=launch.group,
         progress=False,
     )
-    seconds, metrics = session.clock() - start, fit.evaluate(test)
+    seconds, metrics = launch.clock() - start, fit.evaluate(test)
     return {
         "method": method,
         "particles": n,
@@ -91,9 +91,9 @@ def main():
     args = options.parse_args()
     seeds = {n: range(args.seeds if n <= 512 else 1) for n in args.particles}
     cases = [(method, n, seed) for n in seeds for seed in seeds[n] for method in METHODS]
-    with started("regression", args) as session:
-        rows = [train_and_test(session, *case) for case in session.progress(cases, unit="run")]
-        session.finish(rows, plot, (1, 3))
+    with started("regression", args) as launch:
+        rows = [train_and_test(launch, *case) for case in launch.progress(cases, unit="run")]
+        launch.finish(rows, plot, (1, 3))
 
 
 if __name__ == "__main__":

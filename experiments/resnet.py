@@ -10,7 +10,7 @@ import statistics
 from functools import partial
 
 import torch
-from session import column, parser, started
+from launch import column, parser, started
 from torchvision.models import resnet18
 
 from fastbdl import distributed
@@ -20,22 +20,22 @@ from fastbdl.svgd.sharding import own_particles
 ROWS = 50_000  # that the batch stands for
 
 
-def phases(session):
+def phases(launch):
     """Takes steps for ever, and gives the name of each phase when it has ended."""
-    args, generator = session.args, torch.Generator().manual_seed(0)
+    args, generator = launch.args, torch.Generator().manual_seed(0)
     images = torch.randn(args.batch, 3, args.pixels, args.pixels, generator=generator)
     labels = torch.randint(10, (args.batch,), generator=generator)
-    images, labels = images.to(session.device), labels.to(session.device)
-    shards = Shards.even(session.ranks, args.particles)
+    images, labels = images.to(launch.device), labels.to(launch.device)
+    shards = Shards.even(launch.ranks, args.particles)
     make_model = partial(resnet18, num_classes=10)
-    particles = own_particles(make_model, shards, 0, session.device, images)[0]
+    particles = own_particles(make_model, shards, 0, launch.device, images)[0]
     x = particles.flat.detach()
     optimizer = torch.optim.Adam([x], lr=1e-3, maximize=True, fused=True)
     while True:
         score = particles.loss_and_grad(torch.nn.CrossEntropyLoss(), images, labels)[1]
         score.mul_(-ROWS).sub_(x)  # under a N(0, 1) prior
         yield "gradient"
-        x.grad = distributed.svgd_direction(x, score, group=session.group)
+        x.grad = distributed.svgd_direction(x, score, group=launch.group)
         del score
         yield "kernel"
         optimizer.step()
@@ -57,14 +57,14 @@ def main():
     options.add_argument("--pixels", type=int, default=32, help="along each side of an image")
     options.add_argument("--steps", type=int, default=3, help="that are timed, after one more")
     args = options.parse_args()
-    with started("resnet", args) as session:
-        if args.particles < session.ranks.size:
+    with started("resnet", args) as launch:
+        if args.particles < launch.ranks.size:
             options.error("--particles must be at least the number of ranks")
-        before, work, records = session.memory(), phases(session), []
-        for _ in session.progress(range(3 * (args.steps + 1)), unit="phase"):
-            session.peak_memory()
-            start, phase = session.clock(), next(work)
-            seconds, peak = session.clock() - start, session.largest(session.peak_memory() - before)
+        before, work, records = launch.memory(), phases(launch), []
+        for _ in launch.progress(range(3 * (args.steps + 1)), unit="phase"):
+            launch.peak_memory()
+            start, phase = launch.clock(), next(work)
+            seconds, peak = launch.clock() - start, launch.largest(launch.peak_memory() - before)
             records.append({"phase": phase, "seconds": seconds, "peak": peak / 1e9})
         rows = [
             {
@@ -74,7 +74,7 @@ def main():
             }
             for phase in column(records[:3], "phase")
         ]
-        session.finish(rows, plot, (1, 2))
+        launch.finish(rows, plot, (1, 2))
 
 
 if __name__ == "__main__":

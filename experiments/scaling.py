@@ -13,7 +13,7 @@ from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
-from session import column, parser, started
+from launch import column, parser, started
 
 from fastbdl import distributed
 
@@ -42,24 +42,24 @@ def counting(ranks):
         yield counts
 
 
-def measure(session, n, d):
-    torch.manual_seed(session.ranks.rank)
-    before, times = session.memory(), []
-    session.peak_memory()
-    x, score = torch.randn(2, len(session.ranks.share(n)), d, device=session.device)
-    with counting(session.ranks) as counts:
+def measure(launch, n, d):
+    torch.manual_seed(launch.ranks.rank)
+    before, times = launch.memory(), []
+    launch.peak_memory()
+    x, score = torch.randn(2, len(launch.ranks.share(n)), d, device=launch.device)
+    with counting(launch.ranks) as counts:
         distributed.svgd_direction(x, score)
-    peak = session.peak_memory() - before
-    for _ in range(session.args.repeats):
-        start = session.clock()
+    peak = launch.peak_memory() - before
+    for _ in range(launch.args.repeats):
+        start = launch.clock()
         distributed.svgd_direction(x, score)
-        times.append(session.clock() - start)
+        times.append(launch.clock() - start)
     return {
         "n": n,
         "d": d,
         "ms": 1e3 * statistics.median(times),
-        "peak MB on a rank": session.largest(peak) / 1e6,
-        "MB sent by a rank": session.largest(counts["bytes"]) / 1e6,
+        "peak MB on a rank": launch.largest(peak) / 1e6,
+        "MB sent by a rank": launch.largest(counts["bytes"]) / 1e6,
         "collectives": counts["collectives"],
     }
 
@@ -88,10 +88,10 @@ def main():
     options.add_argument("--shapes", type=shape, nargs="+", default=SHAPES, help="such as 32x1000")
     options.add_argument("--repeats", type=int, default=3)
     args = options.parse_args()
-    with started("scaling", args) as session:
-        measure(session, 5000, 2)  # loads the kernels
-        rows = [measure(session, *each) for each in session.progress(args.shapes, unit="shape")]
-        session.finish(rows, plot, (1, 3))
+    with started("scaling", args) as launch:
+        measure(launch, 5000, 2)  # loads the kernels
+        rows = [measure(launch, *each) for each in launch.progress(args.shapes, unit="shape")]
+        launch.finish(rows, plot, (1, 3))
 
 
 if __name__ == "__main__":

@@ -30,7 +30,7 @@ def _memory_line(name):
     return 1024 * int(re.search(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
-class Session:
+class Launch:
     """One process of an experiment. Under torchrun it joins the others, and `group` is set."""
 
     def __init__(self, name, args):
@@ -116,10 +116,10 @@ class Session:
 
 @contextmanager
 def started(name, args):
-    session = Session(name, args)
-    with session.ranks.together():
-        yield session
-    if session.group is not None:
+    launch = Launch(name, args)
+    with launch.ranks.together():
+        yield launch
+    if launch.group is not None:
         dist.destroy_process_group()
 
 
