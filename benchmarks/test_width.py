@@ -5,6 +5,7 @@ Nothing was tuned on these sizes. The peer is plain torch, and the aim is never 
 
 import subprocess
 import sys
+from collections import deque
 from functools import partial
 
 import pytest
@@ -17,7 +18,7 @@ from benchmarks import networks
 from benchmarks import pairwise_peers as peers
 from benchmarks.networks import mlp
 from benchmarks.test_particles import convolutional
-from fastbdl import ops
+from fastbdl import ops, pacbayes
 
 both = pytest.mark.parametrize("name", ["fastbdl", "eager"])
 FORMS = {
@@ -177,6 +178,43 @@ def test_save_and_load(measure, tmp_path, n, name):
         return [make_model().load_state_dict(state) for state in torch.load(path)]
 
     measure(f"save and load {n} particles", name, ours if name == "fastbdl" else plain, goal=1)
+
+
+def growing(call, scale):
+    """A call whose work is proportional to `scale`."""
+    make_model, quiet = partial(mlp, 29, 83, 3), {"seed": 0, "progress": False}
+    rows = 500 if call.endswith(("draws", "particles")) else 20_000 * scale
+    data = torch.randn(rows, 29), torch.randint(3, (rows,))
+    prior = pacbayes.Prior.at_init(make_model, seed=0)
+    posterior = prior.as_posterior()
+    fit = fastbdl.Fit(fastbdl.Particles(make_model, 8, seed=0))
+    train = partial(fastbdl.train_svgd, data, nn.CrossEntropyLoss(), nn=make_model, **quiet)
+    return {
+        "train_svgd, rows": partial(train, 1, 8),
+        "an ensemble, particles": partial(train, 5, 50 * scale, kernel=None),
+        "posterior_pred, rows": partial(fit.posterior_pred, data, f_reg=False, mode=["mean_prob"]),
+        "count_errors, draws": partial(posterior.count_errors, data, 500 * scale, seed=0),
+        "optimize_bound, rows": partial(pacbayes.optimize_bound, prior, data, epochs=1, **quiet),
+        "certify, rows": partial(pacbayes.certify, posterior, prior, data, passes=2, **quiet),
+    }[call]
+
+
+@pytest.mark.parametrize("name", ["fastbdl", "ten tenths"])
+@pytest.mark.parametrize(
+    "call",
+    [
+        "train_svgd, rows",
+        "an ensemble, particles",
+        "posterior_pred, rows",
+        "count_errors, draws",
+        "optimize_bound, rows",
+        "certify, rows",
+    ],
+)
+def test_growth(measure, call, name):
+    """Ten times the size should take no longer than ten calls at the usual size."""
+    run, repeats = (growing(call, 10), 1) if name == "fastbdl" else (growing(call, 1), 10)
+    measure(f"{call} x 10", name, lambda: deque((run() for _ in range(repeats)), 1), goal=0.8)
 
 
 @both

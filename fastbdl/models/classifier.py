@@ -22,7 +22,7 @@ from fastbdl.ops.checks import working
 
 # The input values that are read at a time, and the values that one call of a module may write.
 _BATCH_VALUES = 2**25
-_CALL_VALUES = 2**23
+_CALL_VALUES = 2**22
 _PROBE_ROWS = 16
 _VIEWS = ("View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "Select", "Clone", "Alias")
 _VIEWS_AND_CLAMPS = (*_VIEWS, "Clamp", "ToCopy")
