@@ -30,7 +30,7 @@ def saturating():
         (mlp, [1e-3, 1e-3, 1, 1, 1e3]),
         (convolutional, 1e-4),
     ],
-    ids=str,
+    ids=lambda value: getattr(value, "__name__", str(value)),
 )
 def test_a_data_free_prior_learns_in_any_units(make, sizes):
     (x, y), (new_x, new_y), sizes = halfspace(1000), halfspace(seed=1), torch.tensor(sizes)

@@ -122,12 +122,8 @@ class Sweep:
         training: bool = False,
     ) -> None:
         self.plan, self.weights, self.x, self.head = plan, weights, x, head
-        self.variance, self.noise, self.n, self.rows = (
-            variance,
-            noise,
-            weights.shape[0],
-            x.shape[-2],
-        )
+        self.variance, self.noise = variance, noise
+        self.n, self.rows = weights.shape[0], x.shape[-2]
         narrow = plan.is_narrow(x, variance is not None, training)
         job = "narrow_layers" if narrow else "layers" if variance is None else "drawn_layers"
         self.setting = pick(job, x, plan.widest)
