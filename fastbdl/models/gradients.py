@@ -49,8 +49,10 @@ class Task(NamedTuple):
     def has_kernel(self) -> bool:
         """Whether one primitive gives the loss and its gradient, for the last target checked."""
         chain, kernel = self.plan.chain, self.loss.kernel
-        if chain is None or kernel in (None, losses.SQUARED_ERROR):
-            return chain is not None and kernel is not None
+        if chain is None or kernel is None:
+            return False
+        if kernel == losses.SQUARED_ERROR:
+            return True
         is_cross_entropy = kernel == losses.CROSS_ENTROPY or chain.log_softmax
         return is_cross_entropy and self.plan.output.shape[1:] == (chain.outputs,)
 

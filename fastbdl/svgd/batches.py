@@ -110,9 +110,15 @@ class Batches:
             columns = self._source.columns(order)
             parts = (column.split_with_sizes(sizes) for column in columns)
             return map(split_batch, zip(*parts, strict=True))
+        return self._parts(order, sizes)
+
+    def _parts(self, order: Tensor, sizes: list[int]) -> Iterator[tuple[Any, Any]]:
+        """The rows in this order, cut into parts of these sizes."""
+        assert self._source is not None
         rows = self._source.subset(order)
-        if rows.indices is not None and rows.tensors is not None:  # To a GPU once, not by batch.
-            rows = replace(rows, indices=rows.indices.to(tensors_in(rows.tensors)[0].device))
+        if rows.indices is not None and rows.tensors is not None:  # To a GPU once, not by part.
+            device = tensors_in(rows.tensors)[0].device
+            rows = replace(rows, indices=rows.indices.to(device, non_blocking=True))
         return (rows.take(slice(*ends)) for ends in pairwise(accumulate(sizes, initial=0)))
 
     def stretches(self, most: int, most_bytes: int) -> Iterator[tuple[Any, Any, tuple[int, ...]]]:
@@ -122,16 +128,10 @@ class Batches:
             yield *self._source.take(), (len(self.rows),)
             return
         order, sizes = self._epoch()
-        rows = self._source
-        order = order if rows.indices is None else rows.indices[order]
-        order, rows = (
-            order.to(rows.tensors[0].device, non_blocking=True),
-            replace(rows, indices=None),
-        )
         count = min(most, max(1, most_bytes // (max(sizes) * self.row_bytes)))
         groups = [tuple(sizes[i : i + count]) for i in range(0, len(sizes), count)]
-        for index, group in zip(order.split_with_sizes([*map(sum, groups)]), groups, strict=True):
-            yield *rows.take(index), group
+        for part, group in zip(self._parts(order, [*map(sum, groups)]), groups, strict=True):
+            yield *part, group
 
     def _epoch(self) -> tuple[Tensor, list[int]]:
         """The indices of an epoch's rows, and the size of each batch."""
